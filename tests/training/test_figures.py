@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from wsseg.training.figures import Figures
+from wsseg.training.figures import Figures, sum_areas
 
 
 def masks_covering(*percents):
@@ -15,9 +15,8 @@ def test_collapsed_and_flooded_classes_are_named_once_and_only_after_settling():
     tags, valid = torch.tensor([[1.0] * 5 + [0.0]] * 20), torch.ones(20, 1, 10, 10, dtype=torch.bool)
 
     def log(judge):
-        figures.add_areas(
-            masks_covering(30, 0, 5, 50, 95, 0), masks_covering(20, 0, 20, 10, 95, 0), tags, valid
-        )
+        masks, seeds = masks_covering(30, 0, 5, 50, 95, 0), masks_covering(20, 0, 20, 10, 95, 0)
+        figures.add({"areas": sum_areas(masks, seeds, tags, valid)})
         return figures.read(judge), [line.split(":")[0] for line in figures.warnings()]
 
     areas, early = log(judge=False)

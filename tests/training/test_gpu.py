@@ -117,6 +117,30 @@ def test_deterministic_runs_have_equal_bits_also_across_a_stop(options, monkeypa
     assert_same_training(whole, "parts")
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        *(pytest.param(options, id=name) for name, options in VARIANTS.items()),
+        pytest.param(["teacher={}", "data.cache=true"], id="taught"),
+        pytest.param(["trainer.gradient_clip_val=0.1"], id="clipped"),
+        pytest.param(["model=resnet50", "model.weights=null", "data.crop_size=96"], id="resnet50"),
+    ],
+)
+def test_replayed_steps_have_the_bits_of_steps_launched_op_by_op(teacher, options, monkeypatch):
+    options = [f"teacher={teacher}" if option == "teacher={}" else option for option in options]
+    options = [*GPU, *ALL_PHASES, "trainer.deterministic=true", "trainer.max_steps=30", *options]
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+
+    plain = train("plain", *options, "trainer.cuda_graph=false")
+    assert not replays
+    replayed = train("replayed", *options)
+
+    assert len(replays) >= 25
+    assert_same_training(plain, replayed)
+    assert history(plain) == history(replayed)
+
+
 def test_a_gpu_run_is_recorded_scores_the_same_again_and_goes_on_on_the_cpu(teacher):
     evaluate.main([f"ckpt={teacher}", "out=again"])
     main([f"resume={teacher}", "out=cpu", "trainer.accelerator=cpu", "ops=auto", "trainer.max_steps=13"])

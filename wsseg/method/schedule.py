@@ -35,6 +35,11 @@ class Schedule:
         )
         return cls(masks, switch, teach, backbone, max_steps, snapshots)
 
+    @property
+    def changes(self) -> frozenset[int]:
+        """The steps that do other work than the one before."""
+        return self.snapshots | {self.masks, self.switch, self.teach, self.backbone}
+
     def rate(self, step: int, start: int) -> float:
         """The factor on the rate of weights that train from `start`: a warm-up, then a decay to 0."""
         done, length = max(0, step - start), max(1, self.end - start)

@@ -1,6 +1,7 @@
 """Running sums of losses and mask areas, kept on the device and read at logging steps."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -14,28 +15,35 @@ _MOST_DRIFT = 3.0  # times the area of its seeds, either way
 _PHOTOS_TO_JUDGE = 20
 
 
+def sum_areas(masks: Tensor, seed_masks: Tensor, tags: Tensor, valid: Tensor) -> Tensor:
+    """Boolean masks (N, C, h, w) of the head and of its seeds or teacher, and tags (N, C) -> (3, C).
+
+    The rows are each class's photos, and the shares of those that the two masks cover.
+    """
+    pixels = valid.sum(dim=(2, 3)).clamp(min=1)
+    areas = [tags * (planes & valid).sum(dim=(2, 3)) / pixels for planes in (masks, seed_masks)]
+    return reduce_front_sum(torch.stack([tags, *areas], dim=1))
+
+
 class Figures:
     def __init__(self, classes: Sequence[str]) -> None:
         self._classes = classes
         self._sums: dict[str, Tensor] = {}
-        self._loss_counts: dict[str, int] = {}
+        self._loss_counts: Counter[str] = Counter()
         self._unjudged = torch.zeros(3, len(classes))
         self._warned: set[tuple[str, str]] = set()
 
-    def add_loss(self, name: str, loss: Tensor) -> None:
-        self._add(name, loss.detach())
-        self._loss_counts[name] = self._loss_counts.get(name, 0) + 1
-
-    def add_areas(self, masks: Tensor, seed_masks: Tensor, tags: Tensor, valid: Tensor) -> None:
-        """Boolean masks (N, C, h, w) of the head and of its seeds or teacher, and the photos' tags (N, C)."""
-        pixels = valid.sum(dim=(2, 3)).clamp(min=1)
-        areas = [tags * (planes & valid).sum(dim=(2, 3)) / pixels for planes in (masks, seed_masks)]
-        self._add("areas", reduce_front_sum(torch.stack([tags, *areas], dim=1)))  # (3, C)
+    def add(self, step: Mapping[str, Tensor]) -> None:
+        """A step's losses by name and, as "areas", any result of `sum_areas`."""
+        for name, value in step.items():
+            value = value.detach()
+            self._sums[name] = self._sums[name] + value if name in self._sums else value.clone()
+        self._loss_counts.update(name for name in step if name != "areas")
 
     def read(self, judge: bool) -> dict[str, float]:
         """Means since the last read, over all ranks. With `judge`, the areas count towards `warnings`."""
         sums, counts, ranks = self._sums, self._loss_counts, 1
-        self._sums, self._loss_counts = {}, {}
+        self._sums, self._loss_counts = {}, Counter()
         if dist.is_available() and dist.is_initialized():
             ranks = dist.get_world_size()
             for total in sums.values():
@@ -71,6 +79,3 @@ class Figures:
                     f"{seed_area:.1%}. Look at the pictures, and {advice} method.low and method.high."
                 )
         return lines
-
-    def _add(self, name: str, value: Tensor) -> None:
-        self._sums[name] = self._sums[name] + value if name in self._sums else value.clone()

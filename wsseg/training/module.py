@@ -21,7 +21,9 @@ from wsseg.method.targets import IGNORE, to_targets
 from wsseg.method.teaching import as_winners, teacher_labels
 from wsseg.models import Features, Network
 from wsseg.nn import CPGSwitch
-from wsseg.training.figures import Figures
+from wsseg.ops.backend import backend_for
+from wsseg.training.figures import Figures, sum_areas
+from wsseg.training.replay import ReplayedStep
 from wsseg.training.sources import Batch, Sources
 
 _STEPS_TO_SETTLE = 100  # a younger mask head has not collapsed, only not yet learnt
@@ -30,6 +32,10 @@ _STEPS_TO_SETTLE = 100  # a younger mask head has not collapsed, only not yet le
 def _planes(logits: Tensor) -> Tensor:
     """The losses and the switch are fastest on whole planes."""
     return logits.to(torch.float32, memory_format=torch.contiguous_format)
+
+
+def _as_floats(canvases: Tensor) -> Tensor:
+    return canvases.contiguous(memory_format=torch.channels_last) / 255
 
 
 class WeakSegmenter(LightningModule):
@@ -45,6 +51,7 @@ class WeakSegmenter(LightningModule):
         cache: bool | str = "auto",
         teacher: Predictor | None = None,
         compile: bool = False,
+        cuda_graph: bool = False,
     ) -> None:
         super().__init__()
         if cache not in (True, False, "auto"):
@@ -67,6 +74,8 @@ class WeakSegmenter(LightningModule):
             if self.snapshot is not None:
                 self.snapshot.backbone = network.backbone
         self.figures = Figures(classes)
+        self._cuda_graph = cuda_graph
+        self._replayed: ReplayedStep | None = None
         self._encode, self._segment = network.encode, network.segment
         if compile:
             self._encode = torch.compile(network.encode, dynamic=False)  # type: ignore[method-assign]
@@ -86,6 +95,8 @@ class WeakSegmenter(LightningModule):
         )
         if self.teacher is not None:
             self.teacher.network.to(self.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+        if self._can_replay():
+            self._replayed = ReplayedStep(self._step, self.network.parameters())
         self._entered: int | None = None
         self._enter(self.global_step)
 
@@ -106,40 +117,18 @@ class WeakSegmenter(LightningModule):
         self._enter(self.global_step)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        method, step, tags = self.method, self.global_step, batch["tags"]
-        crop, photos, features = self._look(batch, with_photos=step >= self.schedule.masks)
-        coarse_valid = crop.valid(features.deep.shape[2])
-        class_logits, tag_logits = self.network.tag_head(features.deep, coarse_valid)
-        losses = {"tags": tag_loss(tag_logits, tags, method.tag_loss)}
-        if method.background_weight:
-            share, bias = method.background_share, method.background_border_bias
-            loss = background_loss(class_logits, tags, coarse_valid, share, bias)
-            losses["background"] = method.background_weight * loss
+        outputs = (self._replayed or self._step)(self._inputs(batch))
+        self.figures.add(outputs)
+        return outputs["loss"]
 
-        if step >= self.schedule.masks:
-            assert photos is not None
-            logits = _planes(self._segment(features, photos))
-            valid = crop.valid(logits.shape[2])
-            with torch.no_grad():
-                if step >= self.schedule.teach:
-                    labels = as_winners(crop.labels(self.sources.get("labels", batch), logits.shape[2]))
-                    targets = seed_targets = to_targets(labels, tags, valid, method.low, method.high)
-                else:
-                    scores = tag_logits.sigmoid()
-                    view = View(photos, tags, features, scores, class_logits, coarse_valid, logits, valid)
-                    own = self._snapshot_logits(view) if step >= self.schedule.switch else None
-                    targets, seed_targets = make_targets(view, method, self.network, self.switch, own)
-                self.figures.add_areas(logits > 0, seed_targets > IGNORE, tags, valid)
-            if method.kl_weight:
-                losses["kl"] = method.kl_weight * kl_loss(logits, targets)
-            if method.cross_entropy_weight:
-                losses["cross_entropy"] = method.cross_entropy_weight * cross_entropy_loss(logits, targets)
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        if self._replayed is None:
+            super().backward(loss, *args, **kwargs)
+        else:
+            self._replayed.hand_over_gradients()
 
-        total = torch.stack(list(losses.values())).sum()
-        self.figures.add_loss("loss", total)
-        for name, loss in losses.items():
-            self.figures.add_loss(f"loss_{name}", loss)
-        return total
+    def on_train_end(self) -> None:
+        self._replayed = None
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         optimizer, scheduler = build_optimizer(self.network, self.method, self.schedule, self.device)
@@ -160,12 +149,20 @@ class WeakSegmenter(LightningModule):
     def area_warnings(self) -> list[str]:
         return self.figures.warnings()
 
+    def _can_replay(self) -> bool:
+        """A recorded backward can neither scale its loss, add to gradients, nor share them between ranks."""
+        trainer = self.trainer
+        is_plain = trainer.world_size == trainer.accumulate_grad_batches == 1 and trainer.scaler is None
+        return self._cuda_graph and is_plain and backend_for(self.device) == "cuda"
+
     def _enter(self, step: int) -> None:
         """Set up what the phase of `step` needs, be it the next step or the first after a resume."""
         if step == self._entered or step >= self.schedule.end:
             return
         resumed, self._entered = self._entered is None, step
         schedule, backbone = self.schedule, self.network.backbone
+        if self._replayed is not None and step in schedule.changes:
+            self._replayed.forget()
         if step in schedule.snapshots:
             assert self.snapshot is not None
             self.snapshot.load_state_dict(self.network.state_dict())
@@ -180,17 +177,62 @@ class WeakSegmenter(LightningModule):
         if step >= schedule.teach and (resumed or step in schedule.snapshots):
             self.sources.define("labels", self._teacher_labels, 2 * self.photo_size**2)
 
-    def _look(self, batch: Batch, with_photos: bool) -> tuple[Crop, Tensor | None, Features]:
+    def _inputs(self, batch: Batch) -> Batch:
+        """All that the step needs to know of its photos."""
+        step, schedule = self.global_step, self.schedule
+        uses_tokens = step < schedule.backbone and not self.network.backbone.detail_channels
+        needs = {
+            "sizes": True,
+            "photos": step >= schedule.masks or not uses_tokens,
+            "features": uses_tokens,
+            "labels": step >= schedule.teach,
+        }
+        found = {name: self.sources.get(name, batch) for name, needed in needs.items() if needed}
+        return {"tags": batch["tags"], "draws": batch["draws"], **found}
+
+    def _step(self, inputs: Batch) -> Batch:
+        """The losses and the masks' areas. Within a phase, it launches the same kernels every time."""
+        method, step, tags = self.method, self.global_step, inputs["tags"]
+        crop, photos, features = self._look(inputs)
+        coarse_valid = crop.valid(features.deep.shape[2])
+        class_logits, tag_logits = self.network.tag_head(features.deep, coarse_valid)
+        losses, areas = {"loss_tags": tag_loss(tag_logits, tags, method.tag_loss)}, {}
+        if method.background_weight:
+            share, bias = method.background_share, method.background_border_bias
+            loss = background_loss(class_logits, tags, coarse_valid, share, bias)
+            losses["loss_background"] = method.background_weight * loss
+
+        if step >= self.schedule.masks:
+            assert photos is not None
+            logits = _planes(self._segment(features, photos))
+            valid = crop.valid(logits.shape[2])
+            with torch.no_grad():
+                if step >= self.schedule.teach:
+                    labels = as_winners(crop.labels(inputs["labels"], logits.shape[2]))
+                    targets = seed_targets = to_targets(labels, tags, valid, method.low, method.high)
+                else:
+                    scores = tag_logits.sigmoid()
+                    view = View(photos, tags, features, scores, class_logits, coarse_valid, logits, valid)
+                    own = self._snapshot_logits(view) if step >= self.schedule.switch else None
+                    targets, seed_targets = make_targets(view, method, self.network, self.switch, own)
+                areas["areas"] = sum_areas(logits > 0, seed_targets > IGNORE, tags, valid)
+            if method.kl_weight:
+                losses["loss_kl"] = method.kl_weight * kl_loss(logits, targets)
+            if weight := method.cross_entropy_weight:
+                losses["loss_cross_entropy"] = weight * cross_entropy_loss(logits, targets)
+        return {"loss": torch.stack(list(losses.values())).sum(), **losses, **areas}
+
+    def _look(self, inputs: Batch) -> tuple[Crop, Tensor | None, Features]:
         """The step's window on each photo, its pixels, and its features."""
-        method, draws = self.method, batch["draws"]
-        extent = self.sources.get("sizes", batch) / self.photo_size
-        if self.global_step < self.schedule.backbone and not self.network.backbone.detail_channels:
-            features = Features(self.sources.get("features", batch).permute(0, 3, 1, 2))
-            return Crop.whole(extent), self._canvases(batch) if with_photos else None, features
+        method, draws = self.method, inputs["draws"]
+        extent = inputs["sizes"] / self.photo_size
+        if "features" in inputs:
+            photos = _as_floats(inputs["photos"]) if "photos" in inputs else None
+            return Crop.whole(extent), photos, Features(inputs["features"].permute(0, 3, 1, 2))
 
         side = self.crop_size / self.photo_size
         crop = Crop.random(extent, draws[:, :4], (side / method.zoom[1], side / method.zoom[0]), method.flip)
-        photos = crop.photos(self.sources.get("photos", batch), self.crop_size)
+        photos = crop.photos(inputs["photos"], self.crop_size)
         photos = jitter_colours(photos, draws[:, 4:7], method.colour_jitter)
         photos = photos.contiguous(memory_format=torch.channels_last)
         with torch.set_grad_enabled(self.global_step >= self.schedule.backbone):
@@ -202,9 +244,6 @@ class WeakSegmenter(LightningModule):
         features = self.snapshot.encode(view.photos) if tuned else view.features
         return _planes(self.snapshot.segment(features, view.photos))
 
-    def _canvases(self, batch: Batch) -> Tensor:
-        return self.sources.get("photos", batch).contiguous(memory_format=torch.channels_last) / 255
-
     def _feature_dtype(self) -> torch.dtype:
         with self.trainer.precision_plugin.forward_context():
             kind = self.device.type
@@ -213,7 +252,7 @@ class WeakSegmenter(LightningModule):
     def _frozen_features(self, batch: Batch) -> Tensor:
         """(N, h, w, D): channels last, as the heads want them."""
         with torch.no_grad(), self.trainer.precision_plugin.forward_context():
-            deep = self.network.encode(self._canvases(batch)).deep
+            deep = self.network.encode(_as_floats(self.sources.get("photos", batch))).deep
         return deep.permute(0, 2, 3, 1).to(self._feature_dtype(), memory_format=torch.contiguous_format)
 
     def _teacher_labels(self, batch: Batch) -> Tensor:
@@ -224,7 +263,7 @@ class WeakSegmenter(LightningModule):
         assert network is not None
         sides = [side * scale for scale in method.teach_scales]
         with self.trainer.precision_plugin.forward_context():
-            photos = self._canvases(batch)
+            photos = _as_floats(self.sources.get("photos", batch))
             valid = Crop.whole(self.sources.get("sizes", batch) / self.photo_size).valid(self.photo_size)
             return teacher_labels(
                 network,

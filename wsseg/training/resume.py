@@ -8,7 +8,7 @@ from typing import Any
 FREE_KEYS = (
     "out", "overwrite", "resume", "teacher", "logger", "checkpoint", "data.root", "data.num_workers",
     "trainer.max_time", "trainer.log_every_n_steps", "trainer.enable_progress_bar", "trainer.profiler",
-    "trainer.detect_anomaly", "trainer.enable_model_summary",
+    "trainer.detect_anomaly", "trainer.enable_model_summary", "trainer.cuda_graph",
     *(f"data.{split}_{part}" for split in ("train", "val") for part in ("list", "annotations", "photos")),
 )  # fmt: skip
 # These choose the machine. What they come to is compared, rather than how they are spelt.

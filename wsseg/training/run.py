@@ -61,6 +61,7 @@ def build_module(
         cache=config["data"]["cache"],
         teacher=teacher,
         compile=config["model"].get("compile", False),
+        cuda_graph=config["trainer"]["cuda_graph"] and not config["trainer"].get("detect_anomaly"),
     )
 
 

@@ -23,7 +23,7 @@ from wsseg.training.hardware import Hardware
 from wsseg.training.ranks import Ranks
 
 # Carried out by wsseg's own code rather than passed on.
-_HANDLED_HERE = ("max_time", "sync_batchnorm", "enable_progress_bar", "strategy", "precision")
+_HANDLED_HERE = ("max_time", "sync_batchnorm", "enable_progress_bar", "strategy", "precision", "cuda_graph")
 _REFUSED = {
     **dict.fromkeys(
         ("max_epochs", "min_epochs", "min_steps", "limit_train_batches", "overfit_batches", "fast_dev_run"),
@@ -53,7 +53,7 @@ def check_trainer_settings(settings: Mapping[str, Any]) -> None:
     for key in settings:
         if key in _REFUSED:
             raise ValueError(f"trainer.{key} cannot be set: {_REFUSED[key]}.")
-        if key not in known:
+        if key not in known and key not in _HANDLED_HERE:
             raise ValueError(f"Unknown key 'trainer.{key}': Lightning's Trainer has no such argument.")
     if settings["strategy"] not in ("auto", "ddp"):
         raise ValueError(f"trainer.strategy must be auto or ddp, but is {settings['strategy']!r}.")
