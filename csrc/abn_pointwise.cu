@@ -1,5 +1,6 @@
 // A 1x1 convolution of channels_last tensors is a matrix product. These call torch's own cuBLAS for it,
 // by address, so the library needs neither its headers nor a link to it.
+#include "device.cuh"
 #include "launch.cuh"
 
 namespace wsseg {
@@ -55,8 +56,45 @@ void pointwise_backward(cudaStream_t, Gemm* gemm, void* handle, Dtype dtype, int
   if (grad_x) blas.multiply({weight, false}, {grad, false}, grad_x, dtype, inputs, pixels, outputs, add);
 }
 
+// Sends the handle's next products to `stream`. torch sets both again whenever it takes the handle.
+void bind_blas(cudaStream_t stream, int (*set_stream)(void*, cudaStream_t), int (*set_workspace)(void*, void*, size_t),
+               void* handle, void* workspace, size_t bytes) {
+  if (set_stream(handle, stream) != 0 || set_workspace(handle, workspace, bytes) != 0) throw cudaErrorUnknown;
+}
+
+struct Cast {
+  const float* from;
+  int64_t count;  // a multiple of 4
+  void* to;
+};
+
+struct Casts {
+  Cast each[4];
+};
+
+template <typename T>
+__global__ void cast_weights_kernel(const __grid_constant__ Casts casts) {
+  const Cast& cast = casts.each[blockIdx.y];
+  for (int64_t at = 4 * (blockIdx.x * blockDim.x + threadIdx.x); at < cast.count; at += 4 * gridDim.x * blockDim.x) {
+    const Vec<float, 4> values = {cast.from[at], cast.from[at + 1], cast.from[at + 2], cast.from[at + 3]};
+    store(static_cast<T*>(cast.to) + at, values);
+  }
+}
+
+// A bottleneck's weights, as autocast would cast them. Without a shortcut, the fourth count is 0.
+void cast_weights(cudaStream_t stream, Dtype dtype, const float* from0, int64_t count0, void* to0, const float* from1,
+                  int64_t count1, void* to1, const float* from2, int64_t count2, void* to2, const float* from3,
+                  int64_t count3, void* to3) {
+  const Casts casts = {{{from0, count0, to0}, {from1, count1, to1}, {from2, count2, to2}, {from3, count3, to3}}};
+  const dim3 grid(std::min<int64_t>(ceil_div(count1, 4 * 256), 1024), count3 ? 4 : 3);
+  launch(dtype == Dtype::float16 ? cast_weights_kernel<__half> : cast_weights_kernel<__nv_bfloat16>, grid, 256, 0,
+         stream, casts);
+}
+
 }  // namespace
 
+WSSEG_EXPORT(bind_blas)
+WSSEG_EXPORT(cast_weights)
 WSSEG_EXPORT(pointwise_forward)
 WSSEG_EXPORT(pointwise_backward)
 

@@ -7,9 +7,10 @@ import torch
 from torch import nn
 from torchvision.models.resnet import Bottleneck, conv1x1
 
-from tests.nn.test_abn_convert import as_if_pretrained, step
+from tests.nn.test_abn_convert import as_if_pretrained, assert_replays_from_a_cuda_graph, step
 from tests.ops.abn_cases import assert_near
 from wsseg.nn import abn_blocks, convert_batchnorm
+from wsseg.ops import graphs
 
 pytestmark = pytest.mark.gpu
 
@@ -55,21 +56,37 @@ def test_never_waits_and_replays_from_a_cuda_graph(gpu):
             out = block(x)
         return torch.autograd.grad(out.float().square().sum(), list(block.parameters()))
 
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        gradients()
-        with torch.cuda.graph(graph, stream=stream):
-            replayed = gradients()
-        x.normal_()
-        graph.replay()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            expected = gradients()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        for got, each in zip(replayed, expected, strict=True):
-            assert_near(got, each, 0.02)
+    assert_replays_from_a_cuda_graph(gradients, x, 0.02)
+
+
+@pytest.mark.parametrize("recompute", [True, False])
+def test_recorded_launches_give_the_bits_of_direct_ones(gpu, recompute, monkeypatch):
+    launched, launch = [], graphs.launch_raw
+    monkeypatch.setattr(
+        graphs, "launch_raw", lambda name, *rest: launched.append(name) or launch(name, *rest)
+    )
+
+    def trained():
+        model = nn.Sequential(*(block_on(gpu, stride, recompute) for stride in (2, None)))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for number in range(12):
+            launched.clear()
+            optimizer.zero_grad()
+            with torch.autocast("cuda", torch.bfloat16):
+                model(input_on(gpu)).float().square().mean().backward()
+            optimizer.step()
+            if number == 3:
+                torch._C._cuda_clearCublasWorkspaces()  # as Lightning and torch.compile do
+        return model.state_dict()
+
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        replayed = trained()
+        assert launched == ["replay_recording"] * 8
+        monkeypatch.setattr(graphs, "_MOST_ENTRIES", 0)
+        direct = trained()
+        assert "replay_recording" not in launched
+
+    torch.testing.assert_close(replayed, direct, rtol=0, atol=0)
 
 
 def test_the_plan_follows_changes_to_the_block(gpu):
@@ -80,6 +97,8 @@ def test_the_plan_follows_changes_to_the_block(gpu):
         lambda: setattr(block.bn1, "momentum", 0.9),
         lambda: setattr(block.bn3, "weight", nn.Parameter(block.bn3.weight + 1)),
         lambda: setattr(block.bn1, "running_mean", block.bn1.running_mean + 1),
+        lambda: setattr(block.conv3.weight, "data", block.conv3.weight.data * 2),
+        lambda: block.conv2.to(memory_format=torch.contiguous_format),
         lambda: block.downsample[1].eval().requires_grad_(False),
         lambda: vars(block.conv2).update(dilation=(2, 2), padding=(2, 2)),
     ]

@@ -218,11 +218,31 @@ def test_pointwise_convolutions_by_cublas_equal_torchs(
 
     assert abn_convolutions.Convolutions(x).blas or torch.cuda.get_device_capability() < (8, 0)
     by_cublas = results()
-    monkeypatch.setattr(abn_convolutions, "_gemm", lambda device: 0)
+    monkeypatch.setattr(abn_convolutions, "_has_bfloat16_products", lambda device: False)
     for got, expected in zip(by_cublas, results(), strict=True):
         for name in expected:
             assert got[name].dtype == expected[name].dtype
             assert_near(got[name], expected[name], 0.05, name)
+
+
+def assert_replays_from_a_cuda_graph(gradients, x, tolerance):
+    """Also that `gradients()`, a function of `x`, never waits for the GPU."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        gradients()
+        with torch.cuda.graph(graph, stream=stream):
+            replayed = gradients()
+        x.normal_()
+        graph.replay()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            expected = gradients()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        for got, each in zip(replayed, expected, strict=True):
+            assert_near(got, each, tolerance)
+    torch.cuda.current_stream().wait_stream(stream)
 
 
 @pytest.mark.gpu
@@ -237,23 +257,6 @@ def test_a_step_never_waits_and_replays_from_a_cuda_graph(activation, dtype):
     def gradients():
         return torch.autograd.grad(model(photos).square().sum(), list(model.parameters()))
 
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with (
-        use_backend("cuda"),
-        torch.cuda.stream(stream),
-        torch.backends.cudnn.flags(enabled=True, deterministic=True),
-    ):
-        gradients()
-        with torch.cuda.graph(graph, stream=stream):
-            replayed = gradients()
-        photos.normal_()
-        graph.replay()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            expected = gradients()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        for got, each in zip(replayed, expected, strict=True):
-            assert_near(got, each, 1e-5)
-        assert model.bn1.num_batches_tracked == 3
+    with use_backend("cuda"), torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        assert_replays_from_a_cuda_graph(gradients, photos, 1e-5)
+    assert model.bn1.num_batches_tracked == 3

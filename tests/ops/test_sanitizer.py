@@ -1,5 +1,6 @@
 """NVIDIA's compute-sanitizer finds no stray access and no race in the kernels."""
 
+import itertools
 import shutil
 import subprocess
 import sys
@@ -7,8 +8,11 @@ import sys
 import pytest
 import torch
 
+from tests.nn.test_abn_bottleneck import block_on, input_on
+from tests.ops.abn_cases import arrange, draw, run_ours
 from tests.ops.op_cases import CASES, output_and_gradient
 from wsseg.ops import use_backend
+from wsseg.ops.abn_pool import stem_pool
 
 FORMATS = [(torch.float32, "contiguous"), (torch.bfloat16, "channels_last"), (torch.float64, "unaligned")]
 
@@ -22,8 +26,23 @@ def test_the_kernels_are_clean(tool, monkeypatch):
     assert subprocess.call(["compute-sanitizer", *options, sys.executable, __file__]) == 0
 
 
+def run_abn():
+    shapes = [(3, 16, 4, 6), (2, 5, 7, 3), (7, 40), (2, 264, 3, 3), (3, 1, 112, 104), (4, 64, 20, 20)]
+    layers = [("leaky_relu", True, False), ("relu", True, True), ("elu", False, True)]
+    for shape, (dtype, _), layout in itertools.product(shapes, FORMATS, ("contiguous", "channels_last")):
+        inputs = draw(shape, dtype)
+        for activation, training, joined in layers:
+            run_ours(inputs, "cuda", layout, activation, False, training, joined)
+        if len(shape) == 4:
+            stem_pool(arrange(inputs[0].cuda(), layout).requires_grad_()).sum().backward()
+    block, x = block_on("cuda", stride=2), input_on("cuda")
+    with torch.autocast("cuda", x.dtype):
+        block(x).sum().backward()
+
+
 if __name__ == "__main__":
     with use_backend("cuda"):
+        run_abn()
         for case in CASES.values():
             for shape in case.shapes:
                 for dtype, layout in FORMATS:

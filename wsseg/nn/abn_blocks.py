@@ -10,7 +10,8 @@ from torchvision.models.resnet import BasicBlock, Bottleneck
 
 from wsseg.nn.abn import InPlaceABN, InPlaceABNSync
 from wsseg.ops.abn_block import residual_block
-from wsseg.ops.abn_bottleneck import BottleneckPlan, plan_bottleneck, planned_bottleneck
+from wsseg.ops.abn_bottleneck import planned_bottleneck
+from wsseg.ops.abn_bottleneck_plan import BottleneckPlan, plan_bottleneck
 from wsseg.ops.abn_convolutions import Stage
 from wsseg.ops.abn_pool import stem_pool
 from wsseg.ops.abn_rebuild import Geometry, convolution_dtype, is_traced, ordinary
@@ -146,6 +147,7 @@ class FusedBottleneck(FusedBlock, Bottleneck):
             if type(norm) is not InPlaceABN or norm.abs_weight:
                 return None
             key += _CONVOLUTION_SETTINGS(convolution), _NORM_SETTINGS(norm), _WEIGHT_SETTINGS(weight)
+            key += weight.data_ptr(), weight.stride()
             parameters += weight, scale, bias
             vectors += scale, bias, *norm._buffers.values()
         present = [each for each in vectors if each is not None]

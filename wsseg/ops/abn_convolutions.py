@@ -32,7 +32,7 @@ class Convolutions:
     """Runs stages on tensors of x's dtype and device. It is tied to the current thread and stream."""
 
     def __init__(self, x: Tensor) -> None:
-        self.blas = blas_for(x)
+        self.blas = _blas_for(x)
 
     def forward(self, x: Tensor, weight: Tensor, stage: Stage) -> Tensor:
         """The dense output. `weight` is the stage's, in x's dtype."""
@@ -102,24 +102,31 @@ def cast_weights(weights: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     return copies
 
 
-def blas_for(x: Tensor) -> tuple[int, int, int, int] | None:
-    """`blas_on(x)`, where it can be used. float32 stays with cuDNN and its TF32 setting."""
-    if x.element_size() != 2 or not uses_kernels(x):
+def _blas_for(x: Tensor) -> tuple[int, int, int, int] | None:
+    """The device, cublasGemmEx, its handle for the current thread and stream, and the dtype.
+
+    None where cuBLAS is not to be used. float32 stays with cuDNN and its TF32 setting.
+    """
+    device = x.get_device()
+    if x.element_size() != 2 or not uses_kernels(x) or not has_blas(device):
         return None
-    device = x.get_device()
-    return blas_on(x) if device == torch._C._cuda_getDevice() and _gemm(device) else None
+    return device, blas_function("cublasGemmEx"), torch._C._cuda_getCurrentBlasHandle(), DTYPE_CODES[x.dtype]
 
 
-def blas_on(x: Tensor) -> tuple[int, int, int, int]:
-    """The device, cublasGemmEx, its handle for the current thread and stream, and the dtype."""
-    device = x.get_device()
-    return device, _gemm(device), torch._C._cuda_getCurrentBlasHandle(), DTYPE_CODES[x.dtype]
+def has_blas(device: int) -> bool:
+    """torch's handle is for the current device only."""
+    return device == torch._C._cuda_getDevice() and _has_bfloat16_products(device)
 
 
 @functools.cache
-def _gemm(device: int) -> int:
-    """The address of cublasGemmEx in the cuBLAS that torch loaded, or 0. Before sm_80 it has no bfloat16."""
+def _has_bfloat16_products(device: int) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0) and blas_function("cublasGemmEx") != 0
+
+
+@functools.cache
+def blas_function(name: str) -> int:
+    """The address of a function in the cuBLAS that torch loaded, or 0."""
     library = Path(torch.__file__).with_name("lib") / "libtorch_cuda.so"
-    if torch.cuda.get_device_capability(device) < (8, 0) or not library.is_file():
+    if not library.is_file():
         return 0
-    return ctypes.cast(getattr(ctypes.CDLL(str(library)), "cublasGemmEx", 0), ctypes.c_void_p).value or 0
+    return ctypes.cast(getattr(ctypes.CDLL(str(library)), name, 0), ctypes.c_void_p).value or 0

@@ -84,8 +84,12 @@ def launch(name: str, on: Tensor, *arguments: Any) -> None:
 
 def launch_raw(name: str, device: int, *values: float) -> None:
     """`launch` for a hot path, which passes addresses and `DTYPE_CODES` itself."""
+    launch_on(name, device, _current_stream(device), *values)
+
+
+def launch_on(name: str, device: int, stream: int, *values: float) -> None:
     function, pack = _launcher(name)
-    if status := function(pack(device, _current_stream(device), *values)):
+    if status := function(pack(device, stream, *values)):
         raise RuntimeError(f"CUDA error in {name}: {_library().wsseg_error_text(status).decode()}")
 
 
