@@ -136,14 +136,15 @@ class Bench:
     def device_time(self, call: Callable[[], Any]) -> float:
         """Median microseconds that a call keeps the GPU busy. On the CPU, its wall time.
 
-        The GPU is paused while a batch of calls is queued, so that Python's share is left out.
+        The GPU is paused while a batch of calls is queued, so that Python's share is left out. A batch that
+        took longer than the pause to queue counts only if all did.
         """
         if not self.on_gpu:
             return self.wall_time(call)
         once = self.wall_time(call, calls=1, repeats=2) / 1e6
         calls = max(1, min(_MOST_CALLS, int(0.004 / once)))
         pause = min(2 * calls * once + 0.001, 0.05)
-        timings = []
+        timings, late = [], []
         for _ in range(self.repeats):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             torch.cuda._sleep(int(pause * _CYCLES_PER_SECOND))
@@ -151,9 +152,10 @@ class Bench:
             for _ in range(calls):
                 call()
             end.record()
+            outlasted_pause = start.query()
             end.synchronize()
-            timings.append(start.elapsed_time(end) * 1e3 / calls)
-        return statistics.median(timings)
+            (late if outlasted_pause else timings).append(start.elapsed_time(end) * 1e3 / calls)
+        return statistics.median(timings or late)
 
     def wall_time(self, call: Callable[[], Any], calls: int = 3, repeats: int | None = None) -> float:
         """Median microseconds on the clock for a call, in batches of `calls`, after one call to warm up."""

@@ -1,4 +1,4 @@
-"""The training loop as users run it: the cost of feeding, determinism and compiling, and how it scales."""
+"""The training loop as users run it: the cost of feeding, determinism, graphs and compiling, and how it scales."""
 
 import contextlib
 import gc
@@ -94,7 +94,7 @@ def run(bench: Bench) -> Iterator[Row]:
 
 
 def _main_case(bench: Bench) -> tuple[str, Config]:
-    model, batch, crop, steps = ("resnet_tiny", 2, 32, 4) if bench.small else ("resnet50", 32, 320, 100)
+    model, batch, crop, steps = ("resnet_tiny", 2, 32, 4) if bench.small else ("resnet50", 32, 320, 150)
     return f"Training {model}, {batch} crops of {crop}", _config(bench, model, batch, crop, steps)
 
 
@@ -110,6 +110,7 @@ def _feeding(bench: Bench, records: Sequence[Record], classes: Sequence[str]) ->
         ("JPEGs, data.cache=false", config, TaggedPhotos),
         ("JPEGs, data.cache=true", _changed(config, "data", cache=True), TaggedPhotos),
         ("one batch, deterministic=true", _changed(config, "trainer", deterministic=True), BatchOnDevice),
+        ("one batch, cuda_graph=false", _changed(config, "trainer", cuda_graph=False), BatchOnDevice),
     ):
         found = _measure(bench, changed, records, classes, feeder)
         notes: Notes = {
@@ -134,7 +135,7 @@ def _compiling(bench: Bench, records: Sequence[Record], classes: Sequence[str]) 
 
 def _scaling(bench: Bench) -> Iterator[Row]:
     model, batch, side, steps, photos = (
-        ("resnet_tiny", 2, 32, 3, 2) if bench.small else ("resnet18", 32, 128, 30, 128)
+        ("resnet_tiny", 2, 32, 3, 2) if bench.small else ("resnet18", 32, 128, 100, 128)
     )
     config = _changed(_config(bench, model, batch, side, steps), "data", cache=True)
     for num_classes, num_photos in ((20, photos), (200, photos), (20, 10 * photos)):
@@ -175,6 +176,10 @@ def _config(bench: Bench, model: str, batch: int, crop: int, steps: int) -> Conf
         "data.batch_size": batch,
         "data.crop_size": crop,
         "data.cache": "false",
+        # One phase throughout: a few timed steps would mostly measure the change to the next.
+        "method.mask_start": 0,
+        "method.switch_start": "null",
+        "method.teach_start": "null",
         "trainer.max_steps": steps,
         "trainer.accelerator": bench.device.type,
     }
@@ -207,7 +212,7 @@ def _measure(
     classes: Sequence[str],
     feeder: type[TaggedPhotos] = TaggedPhotos,
 ) -> Measurement:
-    """A whole short run with all its phases and logging steps, but no checkpoint and no scoring."""
+    """A short run with its logging steps, but no checkpoint and no scoring."""
     last = config["trainer"]["max_steps"]
     first = max(1, round(UNTIMED_SHARE * last))
     hardware = choose_hardware(config["trainer"], None)
