@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -33,11 +34,6 @@ def check_agreement(name: str, got: Sequence[Tensor], expected: Sequence[Tensor]
         if not error <= tolerance:
             raise Disagreement(f"{name} differs from eager PyTorch by {error:.2g}, over {tolerance:.2g}.")
     return max(errors)
-
-
-def _incoming_gradient(out: Tensor) -> Tensor:
-    """A scalar loss gets 1. ATen's CUDA margin loss scales by anything else without a barrier, and races."""
-    return torch.randn_like(out) if out.dim() else torch.ones_like(out)
 
 
 @dataclass(frozen=True)
@@ -92,17 +88,19 @@ class Bench:
         moved_bytes: int | None = None,
         tolerance: float = 1e-4,
         compiled: Callable[..., Tensor] | bool = True,
+        trust_only_cpu: bool = False,
     ) -> Row:
         """Device time of `ours(*inputs)` and its peers, with backward to the inputs that require a gradient.
 
         `moved_bytes` gives the floor. `compiled` may be a function to time in place of the compiled `eager`.
+        With `trust_only_cpu`, the expected results are those of `eager` on the CPU.
         """
         contenders = {"ours": ours, "eager": eager}
         if self.compile and compiled is not False:
             torch.compiler.reset()
             whole = torch.compile(eager, fullgraph=True, dynamic=False)
             contenders["compiled"] = whole if compiled is True else compiled
-        grad = _incoming_gradient(eager(*inputs)) if any(x.requires_grad for x in inputs) else None
+        grad = torch.randn_like(eager(*inputs)) if any(x.requires_grad for x in inputs) else None
 
         def step(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
             out = function(*tensors)
@@ -115,9 +113,11 @@ class Bench:
             step(contenders.get("compiled", eager), inputs)
             return Row(name, "us", 0)
         expected = step(eager, inputs)
-        notes: dict[str, float | str] = {
-            "error": check_agreement(name, step(ours, inputs), expected, tolerance)
-        }
+        notes: dict[str, float | str] = {}
+        if trust_only_cpu:
+            on_device, expected = expected, step(lambda *xs: eager(*(x.cpu() for x in xs)).to(xs[0]), inputs)
+            notes["eager's error"] = check_agreement(name, on_device, expected, math.inf)
+        notes["error"] = check_agreement(name, step(ours, inputs), expected, tolerance)
         if "compiled" in contenders:
             try:
                 check_agreement(name, step(contenders["compiled"], inputs), expected, tolerance)

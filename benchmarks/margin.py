@@ -21,4 +21,5 @@ def run(bench: Bench) -> Iterator[Row]:
             [scores.requires_grad_(), targets],
             moved_bytes=3 * scores.nbytes,
             compiled=False,  # Tracing it makes a table of all pairs of classes, of tens of gigabytes.
+            trust_only_cpu=True,  # ATen's CUDA backward lacks a barrier, and can lose a row's last target.
         )

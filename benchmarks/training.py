@@ -1,4 +1,4 @@
-"""The training loop as users run it: the cost of feeding, determinism, graphs and compiling, and how it scales."""
+"""The training loop as users run it: what feeding, determinism and compiling cost, and how it scales."""
 
 import contextlib
 import gc
@@ -94,7 +94,7 @@ def run(bench: Bench) -> Iterator[Row]:
 
 
 def _main_case(bench: Bench) -> tuple[str, Config]:
-    model, batch, crop, steps = ("resnet_tiny", 2, 32, 4) if bench.small else ("resnet50", 32, 320, 150)
+    model, batch, crop, steps = ("resnet_tiny", 2, 32, 4) if bench.small else ("resnet50", 32, 320, 100)
     return f"Training {model}, {batch} crops of {crop}", _config(bench, model, batch, crop, steps)
 
 

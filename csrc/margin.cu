@@ -1,6 +1,7 @@
 // The multi-label margin loss. wsseg/ops/margin.py says what it computes.
 // A block takes a row, and each of its warps takes tiles of classes. A warp holds its tile's scores in
-// registers and passes the targets by them, so a pair costs three instructions and no memory access.
+// registers. A few targets are passed by them one by one. More are sorted across the warp's lanes, where a
+// binary search finds all of a class's pairs.
 #include <cassert>
 
 #include "device.cuh"
@@ -12,13 +13,119 @@ namespace {
 constexpr int kHeld = 16;  // Scores in each lane's registers.
 constexpr int kTile = kHeld * kWarp;
 constexpr int kMostWarps = 8;
+constexpr int kFewTargets = 14;
+
+__device__ __forceinline__ unsigned warp_count(unsigned count) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(kAllLanes, count);
+#else
+  return warp_sum(count);
+#endif
+}
+
+// Each lane gets the sum over itself and the lanes before it.
+template <typename A>
+__device__ __forceinline__ A running_sum(A value, int lane) {
+#pragma unroll
+  for (int step = 1; step < kWarp; step *= 2) {
+    const A earlier = __shfl_up_sync(kAllLanes, value, step);
+    if (lane >= step) value += earlier;
+  }
+  return value;
+}
 
 // Up to a warp's worth of a row's list of targets, one in each lane.
 template <typename A>
 struct Targets {
   int count;
-  int64_t index;  // -1 in the lanes past the end.
-  A margin;       // 1 - the target's score
+  int64_t index;  // -1 in the lanes that hold none.
+  A margin;       // 1 - the target's score; -infinity in those lanes, and for a NaN.
+
+  // A bitonic sort, the widest margin first.
+  __device__ __forceinline__ Targets sorted(int lane) const {
+    A own = margin;
+    int source = lane;
+#pragma unroll
+    for (int run = 2; run <= kWarp; run *= 2) {
+#pragma unroll
+      for (int step = run / 2; step > 0; step /= 2) {
+        const A other = __shfl_xor_sync(kAllLanes, own, step);
+        const int other_source = __shfl_xor_sync(kAllLanes, source, step);
+        const bool keeps_wider = ((lane & step) == 0) == ((lane & run) == 0);
+        if (keeps_wider ? other > own : other < own) own = other, source = other_source;
+      }
+    }
+    return {count, __shfl_sync(kAllLanes, index, source), own};
+  }
+
+  // Calls visit(k, pairs): held[k] is within the margins of the first `pairs` sorted targets, and of no other.
+  template <typename Visit>
+  __device__ __forceinline__ void find_pairs(const A (&held)[kHeld], Visit visit) const {
+    const A limit = -margin;
+    const A middle = __shfl_sync(kAllLanes, limit, kWarp / 2 - 1), last = __shfl_sync(kAllLanes, limit, kWarp - 1);
+#pragma unroll
+    for (int k = 0; k < kHeld; ++k) {
+      int pairs = held[k] > middle ? kWarp / 2 : 0;
+#pragma unroll
+      for (int step = kWarp / 4; step > 0; step /= 2) {
+        if (held[k] > __shfl_sync(kAllLanes, limit, pairs + step - 1)) pairs += step;
+      }
+      visit(k, held[k] > last ? kWarp : pairs);
+    }
+  }
+
+  // The sum of the hinges between the targets and this lane's scores.
+  __device__ __forceinline__ A sum_hinges(const A (&held)[kHeld], int lane) const {
+    A sums[4] = {};
+    if (count > kFewTargets) {
+      const A margins = running_sum(margin, lane);
+      find_pairs(held, [&](int k, int pairs) {
+        const A hinges = pairs * held[k] + __shfl_sync(kAllLanes, margins, pairs - 1);
+        if (pairs > 0) sums[0] += hinges;
+      });
+      return sums[0];
+    }
+#pragma unroll 1
+    for (int j = 0; j < count; ++j) {
+      const A own = __shfl_sync(kAllLanes, margin, j);
+#pragma unroll
+      for (int k = 0; k < kHeld; ++k) sums[k % 4] += fmax(own + held[k], A(0));
+    }
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  }
+
+  // Adds each score's pairs to `pairs`, and returns those of this lane's target with the whole tile.
+  // Counting in floats keeps the integer unit free for the comparisons.
+  __device__ __forceinline__ unsigned count_pairs(const A (&held)[kHeld], int lane, float (&pairs)[kHeld]) const {
+    if (count > kFewTargets) {
+      __shared__ unsigned ending_at[kMostWarps * kWarp];
+      ending_at[threadIdx.x] = 0;
+      __syncwarp();
+      find_pairs(held, [&](int k, int found) {
+        pairs[k] += found;
+        if (found > 0) atomicAdd(&ending_at[threadIdx.x - lane + found - 1], 1u);
+      });
+      __syncwarp();
+      // A target is paired with each class whose pairs end at it, or after it.
+      const unsigned ending = ending_at[threadIdx.x], so_far = running_sum(ending, lane);
+      return __shfl_sync(kAllLanes, so_far, kWarp - 1) - so_far + ending;
+    }
+    unsigned own_pairs = 0;
+#pragma unroll 1
+    for (int j = 0; j < count; ++j) {
+      const A limit = -__shfl_sync(kAllLanes, margin, j);
+      float counts[2] = {};
+#pragma unroll
+      for (int k = 0; k < kHeld; ++k) {
+        const float within = held[k] > limit ? 1.f : 0.f;
+        pairs[k] += within;
+        counts[k % 2] += within;
+      }
+      const unsigned total = warp_count(unsigned(counts[0] + counts[1]));
+      if (lane == j) own_pairs = total;
+    }
+    return own_pairs;
+  }
 };
 
 template <typename T>
@@ -39,7 +146,9 @@ struct Row {
     const unsigned ends = __ballot_sync(kAllLanes, index < 0 || index >= classes);
     const int count = ends ? __ffs(ends) - 1 : kWarp;
     assert((lane != count || index == -1) && "targets must lie between -1 and the number of classes - 1");
-    return {count, lane < count ? index : -1, lane < count ? 1 - A(scores[index]) : A(0)};
+    const A margin = lane < count ? fmax(1 - A(scores[index]), A(-INFINITY)) : A(-INFINITY);
+    const Targets<A> targets = {count, lane < count ? index : -1, margin};
+    return count > kFewTargets ? targets.sorted(lane) : targets;
   }
 
   template <typename Visit>
@@ -104,16 +213,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 4)
 #pragma unroll
     for (int k = 0; k < kHeld; ++k) loss = held[k] != held[k] ? held[k] : loss;  // fmax would hide a NaN.
     row.drop_targets(start, held);
-    row.for_targets([&](const Targets<A>& targets) {
-      A sums[4] = {};
-#pragma unroll 1
-      for (int j = 0; j < targets.count; ++j) {
-        const A margin = __shfl_sync(kAllLanes, targets.margin, j);
-#pragma unroll
-        for (int k = 0; k < kHeld; ++k) sums[k % 4] += fmax(margin + held[k], A(0));
-      }
-      loss += (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    });
+    row.for_targets([&](const Targets<A>& targets) { loss += targets.sum_hinges(held, row.lane); });
   });
   loss = block_sum(loss);
   if (threadIdx.x == 0) row_losses[blockIdx.x] = loss / A(max(classes, int64_t(1)));
@@ -127,14 +227,6 @@ __global__ void __launch_bounds__(1024)
   for (int64_t row = threadIdx.x; row < rows; row += blockDim.x) sum += row_losses[row];
   sum = block_sum(sum);
   if (threadIdx.x == 0) *total = sum * share;
-}
-
-__device__ __forceinline__ unsigned warp_count(unsigned count) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_add_sync(kAllLanes, count);
-#else
-  return warp_sum(count);
-#endif
 }
 
 // A class's gradient is a count of its pairs within the margin. A target's pairs lie in every tile, and meet
@@ -160,22 +252,9 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 4)
   };
   row.for_tiles(clear_counters, [&](int64_t start, A(&held)[kHeld]) {
     const unsigned is_target = row.drop_targets(start, held);
-    float pairs[kHeld] = {};  // Counting in floats keeps the integer unit free for the comparisons.
+    float pairs[kHeld] = {};
     row.for_targets([&](const Targets<A>& targets) {
-      unsigned own_pairs = 0;
-#pragma unroll 1
-      for (int j = 0; j < targets.count; ++j) {
-        const A limit = -__shfl_sync(kAllLanes, targets.margin, j);
-        float counts[2] = {};
-#pragma unroll
-        for (int k = 0; k < kHeld; ++k) {
-          const float within = held[k] > limit ? 1.f : 0.f;
-          pairs[k] += within;
-          counts[k % 2] += within;
-        }
-        const unsigned count = warp_count(unsigned(counts[0] + counts[1]));
-        if (row.lane == j) own_pairs = count;
-      }
+      const unsigned own_pairs = targets.count_pairs(held, row.lane, pairs);
       if (own_pairs != 0) atomicAdd(counters + targets.index, own_pairs);
     });
     const int size = int(min(classes - start, int64_t(kTile))) - row.lane;

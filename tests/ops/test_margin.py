@@ -43,8 +43,8 @@ def test_agrees_with_torch(seed, rows, classes, reduction, ties, device):
     assert_near([x.cpu() for x in got], expected, 1e-5)
 
 
-@pytest.mark.parametrize("tags", [30, 31, 32, 33, 62, 63, 64])
-def test_lists_that_end_near_a_warps_width(tags, device):
+@pytest.mark.parametrize("tags", [14, 15, 16, 17, 30, 31, 32, 33, 47, 62, 63, 64])
+def test_lists_that_end_where_the_kernels_change_course(tags, device):
     scores = torch.randn(3, 64, requires_grad=True)
     listed = torch.rand(3, 64).argsort(1).masked_fill(torch.arange(64) >= tags, -1)
     multi_hot = torch.zeros(3, 64, dtype=torch.bool).scatter(1, listed[:, :tags], True)
@@ -84,6 +84,17 @@ def test_a_nan_score_shows_in_its_row_and_a_masked_class_does_not(device):
     losses = multilabel_margin_loss(scores, torch.tensor([[0, -1, -1]] * 3, device=device), "none")
     assert losses[:2].isnan().all()
     assert losses[2].item() == 1
+
+
+@pytest.mark.parametrize("tags", [3, 20])
+def test_infinite_scores_on_the_right_side_add_nothing(tags, device):
+    scores = torch.zeros(40, device=device)
+    scores[0], scores[39] = math.inf, -math.inf
+    loss = multilabel_margin_loss(scores.requires_grad_(), torch.arange(40, device=device) < tags)
+    loss.backward()
+    rivals = 39 - tags
+    assert loss.item() == pytest.approx((tags - 1) * rivals / 40)
+    assert (40 * scores.grad).tolist() == pytest.approx([0, *[-rivals] * (tags - 1), *[tags - 1] * rivals, 0])
 
 
 @pytest.mark.parametrize("index", [4, -2, 2**32])

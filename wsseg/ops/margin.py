@@ -45,6 +45,7 @@ def reference(scores: Tensor, targets: Tensor, reduction: str) -> Tensor:
     rivals = (-scores).masked_fill(is_target, torch.inf).sort(dim=1).values  # Negated, so the best is first.
     margins = 1 - scores
     too_close = torch.searchsorted(rivals.detach(), margins.detach())  # For each class, how many rivals are.
+    margins = margins.masked_fill(too_close == 0, 0)  # An infinite one would give 0 * inf.
     hinges = too_close * margins - F.pad(rivals.cumsum(1), (1, 0)).gather(1, too_close)
     rows = (repeats * torch.where(is_target, hinges, 0)).sum(1) / max(scores.shape[1], 1)
     rows = rows + torch.where(scores.isnan().any(1), torch.nan, 0)
