@@ -7,5 +7,5 @@ defaults:
 
 teacher: ???
 data: {crop_size: 320, batch_size: 32}
-trainer: {max_steps: 2000}
+trainer: {max_steps: 1200}
 inference: {scales: [0.75, 1.0, 1.25], flip: true}

@@ -271,6 +271,11 @@ def test_saving_needs_no_rename_from_the_temporary_folder(monkeypatch):
     assert "last.ckpt" in renames and os.listdir("run/checkpoints") == ["last.ckpt"]
 
 
+@pytest.mark.parametrize("option", ["cuda_graph=false", "benchmark=true", "sync_batchnorm=false"])
+def test_options_for_gpus_and_ranks_change_nothing_on_one_cpu(run, option):
+    assert_same_training(run, train("other", f"trainer.{option}"))
+
+
 def test_a_compiled_model_follows_the_eager_loss_curve_with_no_graph_breaks(run, monkeypatch):
     # Generating C++ would take most of a minute. The GPU tests run the whole compiler.
     compile_whole = Mock(side_effect=partial(torch.compile, backend="aot_eager", fullgraph=True))
