@@ -144,7 +144,8 @@ class Bench:
         once = self.wall_time(call, calls=1, repeats=2) / 1e6
         calls = max(1, min(_MOST_CALLS, int(0.004 / once)))
         pause = min(2 * calls * once + 0.001, 0.05)
-        timings, late = [], []
+        timings: list[float] = []
+        late: list[float] = []
         for _ in range(self.repeats):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             torch.cuda._sleep(int(pause * _CYCLES_PER_SECOND))

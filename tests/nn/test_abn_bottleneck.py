@@ -1,6 +1,7 @@
 """The planned bottleneck against the general block, which runs when there is no plan."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -87,6 +88,19 @@ def test_recorded_launches_give_the_bits_of_direct_ones(gpu, recompute, monkeypa
         assert "replay_recording" not in launched
 
     torch.testing.assert_close(replayed, direct, rtol=0, atol=0)
+
+
+def test_an_output_holds_nothing_else_after_backward(gpu):
+    block, x = block_on(gpu), input_on(gpu)
+    with torch.autocast("cuda", x.dtype):
+        out = block(x)
+    out.sum().backward()
+    gc.collect()
+    held = torch.cuda.memory_allocated()
+
+    del out
+
+    assert held - torch.cuda.memory_allocated() < 2 * x.nbytes
 
 
 def test_the_plan_follows_changes_to_the_block(gpu):

@@ -18,6 +18,7 @@ from wsseg.ops.backend import launch_raw
 
 _ROWS = torch.channels_last
 _INPUT_AND_WEIGHT = (True, True, False)
+_WORKSPACE_SIZE = WORKSPACE_BYTES // 2
 _address = Tensor.data_ptr
 
 
@@ -40,7 +41,7 @@ class _Bottleneck(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, plan: BottleneckPlan, recompute: bool, *_: Tensor) -> Tensor:
         x = _rows(x)
-        state, workspace = x.new_empty(plan.state_size), x.new_empty(WORKSPACE_BYTES // 2)
+        state, workspace = x.new_empty(plan.state_size), x.new_empty(_WORKSPACE_SIZE)
         buffers = _address(state), _address(workspace)
         activated = x.new_empty_strided(*plan.inner)
         first = activated if recompute else torch.empty_like(activated)
@@ -59,20 +60,18 @@ class _Bottleneck(torch.autograd.Function):
         last = out if recompute else torch.empty_like(out)
         tensors = middle, activated, last, residual, out
         plan.replays.run(plan.forward_tail, *buffers, *map(_address, tensors))
-        ctx.plan, ctx.state, ctx.weight = plan, state, weight
+        ctx.plan = plan
         kept = () if recompute else (first, last) if shortcut is None else (first, last, shortcut)
-        ctx.save_for_backward(x, middle, out, *kept)
+        ctx.save_for_backward(state.view(torch.int16), x, middle, out, *kept)  # bits that no hook may round
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives()
-        x, middle, out, *kept = map(_rows, ctx.saved_tensors)  # hooks may hand back another layout
-        plan, state, grad = ctx.plan, ctx.state, _rows(grad)
-        grads, workspace = (
-            x.new_empty(plan.grads_size, dtype=torch.float32),
-            x.new_empty(WORKSPACE_BYTES // 2),
-        )
+        bits, *saved = ctx.saved_tensors
+        x, middle, out, *kept = map(_rows, saved)  # hooks may hand back another layout
+        plan, state, grad = ctx.plan, bits.view(x.dtype), _rows(grad)
+        grads, workspace = x.new_empty(plan.grads_size, dtype=torch.float32), x.new_empty(_WORKSPACE_SIZE)
         buffers = _address(state), _address(grads), _address(workspace)
         activated, grad_middle = x.new_empty_strided(*plan.inner), torch.empty_like(middle)
         grad_last, grad_x = torch.empty_like(out), torch.empty_like(out)
@@ -83,9 +82,10 @@ class _Bottleneck(torch.autograd.Function):
 
         vectors = grads.unsafe_split_with_sizes(plan.grad_splits)
         shortcut_grads: tuple[Tensor, ...] = ()
+        weight = state.as_strided(*plan.weight_views[1])
         with without_autocast(x):
             grad_activated, grad_weight, _ = convolution_backward(
-                grad_middle, activated, ctx.weight, None, *plan.geometries[1], _INPUT_AND_WEIGHT
+                grad_middle, activated, weight, None, *plan.geometries[1], _INPUT_AND_WEIGHT
             )
             del activated, grad_middle
             if len(plan.norms) > 3:

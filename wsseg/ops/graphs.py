@@ -1,7 +1,7 @@
 """Replays a series of launches from a CUDA graph, whenever it meets the same addresses again.
 
 In a training loop, torch's allocator soon hands out the same addresses in every step. A graph is used only
-for the very arguments that it was recorded with, and owns no memory, so only the host's time changes.
+for the very arguments that it was recorded with, and holds no tensors, so only the host's time changes.
 """
 
 import ctypes
