@@ -18,7 +18,7 @@ from wsseg.ops import backend, backend_for, balanced_kl, build, use_backend
 # Stands in for nvcc. It notes each call, waits while told to, and writes its output.
 FAKE_COMPILER = """#!/bin/sh
 echo "$*" >> "$CUDA_HOME/calls"
-while [ -e "$CUDA_HOME/wait" ]; do sleep 0.05; done
+while [ -e "$WAIT_FOR" ]; do sleep 0.05; done
 if [ -e "$CUDA_HOME/fail" ]; then echo "nvcc fatal : Unsupported gpu architecture"; exit 1; fi
 for last; do :; done
 echo "not a library" > "$last"
@@ -87,14 +87,15 @@ def test_a_build_is_announced_and_then_cached_until_something_changes(toolkit, t
     assert len({first, second, build.build_library()}) == 3
 
 
-def test_after_a_killed_build_two_at_once_finish_with_one_build(toolkit):
-    def start():
-        return subprocess.Popen(
-            [sys.executable, "-m", "wsseg.ops"], stdout=subprocess.PIPE, start_new_session=True
-        )
+def test_after_a_killed_build_two_at_once_finish_with_one_build(toolkit, request):
+    def start(**variables):
+        command, environment = [sys.executable, "-m", "wsseg.ops"], {**os.environ, **variables}
+        return subprocess.Popen(command, stdout=subprocess.PIPE, env=environment, start_new_session=True)
 
+    # The killed build's compilers outlive it, and stay until the test ends.
     (toolkit / "wait").touch()
-    killed, other = start(), None
+    request.addfinalizer((toolkit / "wait").unlink)
+    killed, other = start(WAIT_FOR=str(toolkit / "wait")), None
     try:
         while not (toolkit / "calls").exists():
             assert killed.poll() is None
@@ -103,7 +104,6 @@ def test_after_a_killed_build_two_at_once_finish_with_one_build(toolkit):
     finally:
         os.killpg(killed.pid, signal.SIGKILL)
         killed.communicate()
-        (toolkit / "wait").unlink()
     assert list(build.cache_folder().rglob("build.lock"))
     with ThreadPoolExecutor(2) as pool:
         paths = {future.result() for future in [pool.submit(build.build_library) for _ in range(2)]}
