@@ -3,7 +3,6 @@ defaults: [resnet, _self_]
 background_weight: 5.0
 background_border_bias: 3.0
 spread_steps: 7
-feedback_weight: 0.0
 mask_start: 0.35
 switch_start: 0.6
 high: 0.65

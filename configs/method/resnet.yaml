@@ -6,7 +6,6 @@ background_border_bias: 0.0  # logits by which that choice prefers the photo's b
 seeds: cam  # cam: the tag head's maps; cpg: the gradient of the tag score by the photo (ResNets)
 cpg_classes: 2  # classes of each photo that get a cpg seed
 spread_steps: 10  # times that cam seeds and switched maps are averaged over places that look alike
-feedback_weight: 0.1  # of the loss that teaches the tag head its own spread cam seeds, from mask_start
 
 mask_start: 0.3  # until here, only the tags are learnt
 switch_start: 0.55  # from here, a frozen copy of the mask head replaces the seeds; null: never

@@ -2,7 +2,6 @@
 defaults: [resnet, _self_]
 background_weight: 0.0
 spread_steps: 0
-feedback_weight: 0.0
 mask_start: 0.25
 switch_start: 0.5
 kl_weight: 1.0

@@ -28,7 +28,6 @@ METHOD_CHANGES = {
     "seeds": "cpg",
     "cpg_classes": 1,
     "spread_steps": 2,
-    "feedback_weight": 1,
     "mask_start": 0,
     "switch_start": "null",
     "switch_rounds": 1,

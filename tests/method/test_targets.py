@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from wsseg.method.losses import background_loss, cross_entropy_loss, feedback_loss, kl_loss, tag_loss
+from wsseg.method.losses import background_loss, cross_entropy_loss, kl_loss, tag_loss
 from wsseg.method.targets import resize_valid, to_targets, winners
 
 
@@ -34,17 +34,6 @@ def test_cross_entropy_is_torchs_with_a_background_logit_of_zero():
     expected = F.cross_entropy(F.pad(logits, (0, 0, 0, 0, 1, 0)), labels)
 
     torch.testing.assert_close(cross_entropy_loss(logits, targets), expected)
-
-
-def test_feedback_pulls_each_place_towards_the_target_at_its_centre():
-    logits = torch.ones(1, 1, 1, 3, requires_grad=True)  # level with the background
-    targets = torch.tensor([0, 1, 0, 1, 0, 1, 1, 0.5, 1]).view(1, 1, 1, 9)
-
-    loss = feedback_loss(logits, targets)
-    loss.backward()
-
-    assert loss.item() == pytest.approx(math.log(2))
-    assert logits.grad.flatten().tolist() == [-0.25, 0.25, 0]
 
 
 def test_the_background_is_the_lowest_share_of_the_photo_by_its_own_tags():

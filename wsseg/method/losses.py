@@ -64,12 +64,3 @@ def cross_entropy_loss(mask_logits: Tensor, targets: Tensor) -> Tensor:
     counted = (targets != IGNORE).all(dim=1)  # (N, h, w)
     losses = F.softplus(mask_logits.logsumexp(dim=1)) - (mask_logits * targets).sum(dim=1)
     return (losses * counted).sum() / counted.sum().clamp(min=1)
-
-
-def feedback_loss(class_logits: Tensor, seed_targets: Tensor) -> Tensor:
-    """Teach the tag head's logits (N, C, h, w) the targets (N, C, H, W) that its own spread seeds gave.
-
-    Spreading reaches parts of an object that the tags never needed, and the next seeds then start from them.
-    """
-    targets = F.interpolate(seed_targets, class_logits.shape[2:], mode="nearest-exact")
-    return cross_entropy_loss(class_logits - BACKGROUND_LOGIT, targets)

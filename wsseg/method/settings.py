@@ -29,7 +29,6 @@ class Method:
     seeds: str
     cpg_classes: int
     spread_steps: int
-    feedback_weight: float
     mask_start: float
     switch_start: float | None
     switch_rounds: int

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from wsseg.data.augment import Crop, jitter_colours
 from wsseg.inference.predictor import Predictor
-from wsseg.method.losses import background_loss, cross_entropy_loss, feedback_loss, kl_loss, tag_loss
+from wsseg.method.losses import background_loss, cross_entropy_loss, kl_loss, tag_loss
 from wsseg.method.optimizer import build_optimizer
 from wsseg.method.schedule import Schedule
 from wsseg.method.settings import Method
@@ -216,8 +216,6 @@ class WeakSegmenter(LightningModule):
                     own = self._snapshot_logits(view) if step >= self.schedule.switch else None
                     targets, seed_targets = make_targets(view, method, self.network, self.switch, own)
                 areas["areas"] = sum_areas(logits > 0, seed_targets > IGNORE, tags, valid)
-            if method.feedback_weight and method.seeds == "cam" and step < self.schedule.teach:
-                losses["loss_feedback"] = method.feedback_weight * feedback_loss(class_logits, seed_targets)
             if method.kl_weight:
                 losses["loss_kl"] = method.kl_weight * kl_loss(logits, targets)
             if weight := method.cross_entropy_weight:
