@@ -218,9 +218,10 @@ class _Launch:
     def _opening_line(self) -> str:
         plan, machine = self.plan, self.facts["machine"]
         devices = f"{machine['ranks']} x {machine['device']}" if machine["ranks"] > 1 else machine["device"]
+        classes = "one class" if len(plan.classes) == 1 else f"{len(plan.classes)} classes"
         return (
             f"Training {self.description['network']['name']} on {len(plan.train):,} photos of "
-            f"{len(plan.classes)} classes, steps {self.step + 1} to {self.config['trainer']['max_steps']} "
+            f"{classes}, steps {self.step + 1} to {self.config['trainer']['max_steps']} "
             f"with {self.config['data']['batch_size']} photos each.\n"
             f"{devices}, {machine['precision']}, {machine['ops']} ops. Writing to {self.folder.path}"
         )
