@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from tests.training.runs import TINY, Launch, after_step, read_json, signal_self, train
 from wsseg.cli.train import main
@@ -78,6 +79,24 @@ def test_wandb_is_the_default_writes_only_under_out_and_keeps_its_id_on_resume(h
     assert list(Path("run").glob("wandb/offline-run-*/files/media/images/mask/val/*.png"))
     assert os.listdir() == ["run"] and os.listdir(home) == []
     assert "wandb" not in capfd.readouterr().err
+
+
+def test_wandb_overlays_of_wide_and_tall_photos_have_the_one_size_that_wandb_records(home):
+    Path("photos/masks").mkdir(parents=True)
+    rows = ["image,tags,split"]
+    for index, size in enumerate([(64, 40), (40, 64)] * 4):
+        Image.new("RGB", size, (30 * index, 90, 0)).save(f"photos/{index}.png")
+        Image.new("L", size, index % 2).save(f"photos/masks/{index}.png")
+        rows.append(f"{index}.png,{'dog' * (index % 2)},{'val' if index < 2 else 'train'}")
+    Path("photos/tags.csv").write_text("\n".join(rows))
+    data = ["data=folder", "data.root=photos", "data.crop_size=32", "data.num_workers=0"]
+
+    main([*data, "model=resnet_tiny", "trainer.accelerator=cpu", "trainer.max_steps=2", "out=run"])
+
+    [row] = [row for row in logged(wandb_records("run")[0]) if "val/masks.width" in row]
+    files = list(Path("run").glob("wandb/offline-run-*/files/media/images/**/*.png"))
+    assert {Image.open(path).size for path in files} == {(row["val/masks.width"], row["val/masks.height"])}
+    assert row["val/masks.count"] == 2
 
 
 def test_each_job_of_a_sweep_has_its_own_folder_and_wandb_run_in_one_group(home):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
+from numpy.typing import NDArray
 from PIL import Image
 
 from wsseg.inference.scores import Scores
@@ -135,14 +136,23 @@ def log_scores(loggers: Sequence[Logger], scores: Scores, pictures: Sequence[Pat
 
 def _log_overlays(logger: WandbLogger, scores: Scores, step: int) -> None:
     labels = dict(enumerate(("background", *scores.classes)))
+    # wandb records one size for a list of images, so each is padded to the largest height and width.
+    height = max((example.photo.shape[0] for example in scores.examples), default=0)
+    width = max((example.photo.shape[1] for example in scores.examples), default=0)
+
+    def padded(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        canvas = np.zeros((height, width, *pixels.shape[2:]), np.uint8)
+        canvas[: pixels.shape[0], : pixels.shape[1]] = pixels
+        return canvas
+
     masks = [
         {
-            kind: {"mask_data": mask, "class_labels": labels}
+            kind: {"mask_data": padded(mask), "class_labels": labels}
             for kind, mask in (("prediction", example.prediction), ("truth", example.truth))
             if mask is not None
         }
         for example in scores.examples
     ]
-    photos = [Image.fromarray(example.photo) for example in scores.examples]
+    photos = [Image.fromarray(padded(example.photo)) for example in scores.examples]
     captions = [f"{example.name} ({example.group})" for example in scores.examples]
     logger.log_image("val/masks", photos, step, masks=masks, caption=captions)
