@@ -1,32 +1,26 @@
 """NVIDIA's compute-sanitizer finds no stray access and no race in the kernels."""
 
 import itertools
+import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests.nn.test_abn_bottleneck import block_on, input_on
 from tests.ops.abn_cases import arrange, draw, run_ours
 from tests.ops.op_cases import CASES, output_and_gradient
-from wsseg.ops import use_backend
+from wsseg.ops import inplace_abn, use_backend
 from wsseg.ops.abn_pool import stem_pool
+from wsseg.ops.build import SOURCES
+
+pytestmark = pytest.mark.gpu
 
 FORMATS = [(torch.float32, "contiguous"), (torch.bfloat16, "channels_last"), (torch.float64, "unaligned")]
-# racecheck stops with an internal error where the bottleneck mixes our kernels with cuBLAS's and cuDNN's.
-# It checks shared memory only, and the bottleneck's one further kernel, the cast, uses none.
-CHECKS = [*itertools.product(["memcheck", "racecheck"], ["ops", "abn"]), ("memcheck", "bottleneck")]
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")
-@pytest.mark.parametrize(("tool", "part"), CHECKS)
-def test_the_kernels_are_clean(tool, part, monkeypatch):
-    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # A pool would hide reads past a tensor's end.
-    options = ["--tool", tool, "--kernel-name", "kns=wsseg", "--error-exitcode", "1", "--print-limit", "5"]
-    assert subprocess.call(["compute-sanitizer", *options, sys.executable, __file__, part]) == 0
 
 
 def run_ops():
@@ -46,13 +40,45 @@ def run_abn():
             stem_pool(arrange(inputs[0].cuda(), layout).requires_grad_()).sum().backward()
 
 
+def run_synced():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    synced = partial(inplace_abn, group=dist.group.WORLD)
+    for (dtype, _), layout in itertools.product(FORMATS, ("contiguous", "channels_last")):
+        run_ours(draw((4, 64, 20, 20), dtype), "cuda", layout, "leaky_relu", False, function=synced)
+    dist.destroy_process_group()
+
+
 def run_bottleneck():
     block, x = block_on("cuda", stride=2), input_on("cuda")
     with torch.autocast("cuda", x.dtype):
         block(x).sum().backward()
 
 
+PARTS = {"ops": run_ops, "abn": run_abn, "synced": run_synced, "bottleneck": run_bottleneck}
+
+
+@pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.parametrize("part", PARTS)
+def test_the_kernels_are_clean(tool, part, monkeypatch):
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # A pool would hide reads past a tensor's end.
+    # No --kernel-name: cuBLAS works on our addresses too, and a filtered racecheck crashes in cuDNN.
+    options = ["--tool", tool, "--error-exitcode", "1", "--print-limit", "5"]
+    assert subprocess.call(["compute-sanitizer", *options, sys.executable, __file__, part]) == 0
+
+
+def test_the_parts_launch_every_kernel():
+    source = "".join(path.read_text() for path in SOURCES.glob("*.cu"))
+    kernels = re.findall(r"__global__ void(?: __launch_bounds__\(.*?\))?\s+(\w+)\(", source)
+    assert len(kernels) == source.count("__global__")
+    with use_backend("cuda"), torch.profiler.profile() as profile:
+        for run in PARTS.values():
+            run()
+    launched = {word for event in profile.events() for word in re.findall(r"::(\w+)", event.name)}
+    assert set(kernels) - launched <= {"do_nothing"}  # It runs once, when the library loads.
+
+
 if __name__ == "__main__":
     with use_backend("cuda"):
-        {"ops": run_ops, "abn": run_abn, "bottleneck": run_bottleneck}[sys.argv[1]]()
+        PARTS[sys.argv[1]]()
     torch.cuda.synchronize()
