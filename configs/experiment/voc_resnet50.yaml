@@ -6,6 +6,5 @@ defaults:
   - override /method: resnet
 
 data: {crop_size: 320, batch_size: 32}
-method: {switch_min_loss: null}
 trainer: {max_steps: 1500}
 inference: {scales: [0.75, 1.0, 1.25], flip: true}

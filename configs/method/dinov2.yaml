@@ -5,7 +5,6 @@ background_border_bias: 3.0
 spread_steps: 7
 mask_start: 0.35
 switch_start: 0.6
-switch_min_loss: null
 high: 0.65
 low: 0.45
 kl_weight: 1.0

@@ -11,7 +11,7 @@ mask_start: 0.3  # until here, only the tags are learnt
 switch_start: 0.55  # from here, a frozen copy of the mask head replaces the seeds; null: never
 switch_rounds: 2  # copies taken, evenly spaced
 switch_tau: 0.7  # a class switches only if its tag probability reaches this
-switch_min_loss: 0.1  # and only if its loss against the seeds is at most this; null: no bound
+switch_min_loss: null  # and only if its loss against the seeds is at most this; null: no bound
 refine_iterations: 2  # steps that move the maps' edges onto colour edges
 high: 0.6  # a map above this is the class
 low: 0.4  # a map below this is background; between the two, the pixel is ignored

@@ -4,7 +4,6 @@ background_weight: 0.0
 spread_steps: 0
 mask_start: 0.25
 switch_start: 0.5
-switch_min_loss: null
 kl_weight: 1.0
 cross_entropy_weight: 0.5
 teach_start: null
