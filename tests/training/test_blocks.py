@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from tests.training.fits import TINY_VIT, assert_same_weights, fit, on_ranks, segmenter, shapes, trainer
-from wsseg.training import cache
+from wsseg.training import cache, datamodule
 from wsseg.training.batches import Batches
 from wsseg.training.blocks import Blocks
 from wsseg.training.feed import Feed
@@ -190,10 +190,13 @@ def train_on_a_rank(rank):
     for name, room, kept in (
         ("blocks", 99 if rank == 0 else 5, "auto"),
         ("fits", 99, "auto"),
+        ("large", 99, "auto"),
         ("none", 0, False),
     ):
         with pytest.MonkeyPatch.context() as patch:
             limit_cache(patch, room)
+            if name == "large":
+                patch.setattr(datamodule, "_MOST_BYTES_ON_EVERY_RANK", 0)
             data, log, encoded = small_set(cache=kept), Log(), count_encodings(patch)
             module = frozen_vit(data.classes)
             fit(module, data, max_steps=STEPS, devices=2, strategy="ddp", callbacks=[log])
@@ -204,13 +207,14 @@ def train_on_a_rank(rank):
 def test_two_ranks_each_encode_their_own_part():
     first, second = on_ranks(train_on_a_rank)
 
-    for name in ("blocks", "fits"):
+    for name in ("blocks", "fits", "large"):
         assert first[name][0] + second[name][0] == Counter(range(IMAGES))
         assert len(first[name][0]) == IMAGES // 2
         torch.testing.assert_close(first[name][3], second[name][3], rtol=0, atol=0)
     for rank in (first, second):
         encoded, order, most_bytes, _ = rank["blocks"]
         assert set(np.concatenate(order)) == set(encoded) and most_bytes == 5 * (CANVAS + TOKENS)
+        assert rank["large"][2] == IMAGES // 2 * (CANVAS + TOKENS)
         assert rank["fits"][1] == rank["none"][1]
         torch.testing.assert_close(rank["fits"][3], rank["none"][3], rtol=0, atol=1e-5)
 

@@ -41,6 +41,7 @@ class Blocks:
         )
         self._num_labelled = min(len(self.labelled), int(_SHARE_FOR_LABELLED * self.size)) if reserved else 0
         self._epochs = self.steps * self.batches_per_step * sum(self._open) / self.num_images
+        self._largest_share = math.ceil(self.num_images * max(self._open) / sum(self._open))
         self._per_rank = math.ceil(self.batch_size / self.ranks)
         self.fill_size = max(self._per_rank, min(self.batch_size, _IMAGES_AT_ONCE))
         self._latest: tuple[int, np.ndarray] | None = None
@@ -59,8 +60,11 @@ class Blocks:
 
     @functools.cached_property
     def per_sweep(self) -> int:
-        largest_share = math.ceil(self.num_images * max(self._open) / sum(self._open))
-        return math.ceil(largest_share / (self.size - self._num_labelled))
+        return math.ceil(self._largest_share / (self.size - self._num_labelled))
+
+    def trimmed(self) -> "Blocks":
+        """With no more room than a rank needs for all its images."""
+        return dataclasses.replace(self, size=min(self.size, self._largest_share + self._num_labelled))
 
     @property
     def count(self) -> int:

@@ -28,6 +28,7 @@ from wsseg.training.workers import default_workers, load_batches
 
 _IMAGES_PER_VAL_BATCH = 16
 _IMAGES_TO_MEASURE = 64
+_MOST_BYTES_ON_EVERY_RANK = 2**30  # Up to this, it is worth more that batches do not depend on the ranks.
 _LEEWAY_ON_RESUME = 1.25  # The free memory is never quite the same, and the cache leaves plenty.
 
 
@@ -95,7 +96,7 @@ class TaggedDataModule(LightningDataModule):
         self._train_images, self.val_records = images.split("train"), images.split("val")
         self.train_records = self._train_images  # During a fit with `tile`, these are windows.
         self._windows: Tensor | None = None
-        self.blocks: Blocks | None = None  # during a fit on a set that outgrows the cache
+        self.blocks: Blocks | None = None  # during a fit in which no rank holds the whole set
         self._block_size: int | None = None
         self._next_block: tuple[int, Iterator[Batch]] | None = None
         self._streams: list[Generator[Batch, None, None]] = []
@@ -173,7 +174,7 @@ class TaggedDataModule(LightningDataModule):
         return list(itertools.starmap(range, itertools.pairwise(cuts)))
 
     def plan_blocks(self, phases: Sequence[Sequence[int]], steps: int) -> None:
-        """Set `blocks` if the set outgrows the cache. Each phase lists its tables' bytes for one image."""
+        """Set `blocks` if no rank is to hold the whole set. Each phase lists its tables' bytes an image."""
         trainer, count, self.blocks = self._fitting(), len(self.train_records), None
         saved, self._block_size = self._block_size, None
         if self.cache != "auto" or not phases or (trainer.global_step > 0 and saved is None):
@@ -191,9 +192,12 @@ class TaggedDataModule(LightningDataModule):
             self.seed, steps, self._whole_batch(), trainer.accumulate_grad_batches,
             trainer.global_rank, trainer.world_size,
         )  # fmt: skip
-        if size < count and blocks.pay_off:
-            self.blocks, self._block_size = blocks, size
-            trainer.print(f"The set outgrows the cache, so it comes in {blocks}.", flush=True)
+        is_large = count * max(map(sum, phases)) > _MOST_BYTES_ON_EVERY_RANK
+        if saved is None and trainer.world_size > 1 and is_large:
+            blocks = blocks.trimmed()
+        if blocks.size < count and blocks.pay_off:
+            self.blocks, self._block_size = blocks, blocks.size
+            trainer.print(f"The set is cached in {blocks}.", flush=True)
 
     def in_block(self, block: int, side: int | None, stretch: bool) -> Iterator[Batch]:
         """The images that this rank holds in `block`. The workers stay, and read ahead into the next."""
