@@ -41,7 +41,8 @@ class Sources:
         self._num_images = 0 if data is None else len(data.train_records)
         self._capacity = self._num_images if self._blocks is None else self._blocks.size
         self._rows = torch.zeros(self._num_images, dtype=torch.long, device=self._device)  # in a block
-        self._keep_whole(_FROM_FILES, 3 * side**2)
+        # The canvases are filled along with the first table that is made of them, so that the two overlap.
+        self._owed_bytes = 3 * side**2 if self._has_room(3 * side**2) else 0  # for each image
 
     @property
     def has_images(self) -> bool:
@@ -56,7 +57,8 @@ class Sources:
         """
         self.forget(name)
         self._makers[name], self._views[name] = make, 1 + mirrors
-        self._keep_whole([name], bytes_per_image)
+        has_room = self._has_room(self._owed_bytes, self._views[name] * bytes_per_image)
+        self._keep_whole([name] if has_room else [])
 
     def forget(self, name: str) -> None:
         self._tables.pop(name, None)
@@ -71,8 +73,9 @@ class Sources:
         return self._makers[name](batch) if name in self._makers else batch[name]
 
     def hold_block_of(self, step: int) -> None:
-        """If the data comes in blocks, fill what the tables lack of that of `step`."""
+        """Fill what the tables lack: of the block of `step`, if the data comes in blocks."""
         if self._data is None or self._blocks is None:
+            self._keep_whole([])
             return
         block = self._blocks.at(step)
         is_new = block != self._block or not self.has_images
@@ -85,15 +88,21 @@ class Sources:
         if not self._fill(names, batches, range(len(held))):
             self._drop(names)
 
-    def _keep_whole(self, names: Sequence[str], bytes_per_image: int) -> None:
-        """Each rank makes a part, in the very batches that a lone process would, and gets the others."""
+    def _has_room(self, *bytes_per_image: int) -> bool:
+        """Whether to keep these tables, one after another, for all images."""
         trainer, data = self._trainer, self._data
         if data is None or self._blocks is not None or not data.cache:
-            return
-        num_bytes = self._views.get(names[0], 1) * bytes_per_image * self._num_images
-        if data.cache == "auto" and not least_of_ranks(
-            trainer, fits([num_bytes], self._device, trainer.num_devices)
-        ):
+            return False
+        tables = [size * self._num_images for size in bytes_per_image if size]
+        return data.cache != "auto" or bool(
+            least_of_ranks(trainer, fits(tables, self._device, trainer.num_devices))
+        )
+
+    def _keep_whole(self, names: Sequence[str]) -> None:
+        """Each rank makes a part, in the very batches that a lone process would, and gets the others."""
+        trainer, data = self._trainer, self._data
+        names, self._owed_bytes = [*_FROM_FILES, *names] if self._owed_bytes else names, 0
+        if data is None or not names:
             return
         parts = data.parts_for_ranks()
         own = parts[trainer.global_rank % len(parts)]
