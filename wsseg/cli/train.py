@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import os
 import shlex
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,8 +23,13 @@ from wsseg.run.folder import RunFolder, is_first_rank, locked
 
 if TYPE_CHECKING:
     from wsseg.data import PhotoSet
+    from wsseg.data.report import Report
     from wsseg.inference.predictor import Predictor
     from wsseg.run.plan import Plan
+
+    _Checked = tuple[PhotoSet, Report, dict[str, str]]  # and the fingerprint of each split
+
+_SPLITS = ("train", "val")
 
 ABOUT = """
 Train on images and their tags, then score. Writes checkpoints/last.ckpt, metrics.json and pictures.
@@ -84,7 +90,15 @@ def _run(job: Job) -> float | None:
     if out is not None and is_first_rank():
         _check_out(out, resumed, job.config)
 
-    import_quickly("wsseg.run.launch")
+    checked: Callable[[], _Checked] = functools.partial(_check_data, config["data"], None)
+    with contextlib.ExitStack() as meanwhile:
+        if "lightning" not in sys.modules:
+            from wsseg.cli.head_start import in_a_process, waking_the_gpu
+
+            if not resumed.checkpoint:  # which says how to read the images
+                checked = job.cleanup.enter_context(in_a_process(checked))
+            meanwhile.enter_context(waking_the_gpu(config["trainer"]))
+        import_quickly("wsseg.run.launch")
     from wsseg.run.hardware import choose_hardware
     from wsseg.run.loggers import check_logger
     from wsseg.run.plan import Plan
@@ -103,7 +117,10 @@ def _run(job: Job) -> float | None:
         config["trainer"] |= {"devices": len(hardware.devices), "num_nodes": hardware.num_nodes}
 
     saved = resumed.description(config) if resumed.checkpoint else None
-    images = _open_checked(config["data"], saved)
+    images, report, fingerprints = _check_data(config["data"], saved) if saved else checked()
+    report.raise_for_errors()
+    for warning in report.warnings if is_first_rank() else ():
+        print(f"Warning: {warning}", file=sys.stderr, flush=True)
     fill_defaults(config, family_of(config), len(images.split("train")), hardware.on_gpu)
     if config["data"]["batch_size"] < hardware.num_ranks:
         raise ValueError(
@@ -120,7 +137,7 @@ def _run(job: Job) -> float | None:
         config_yaml=to_yaml(config),
         hardware=hardware,
         data=TaggedDataModule(images, seed=config["seed"], **config["data"]),
-        fingerprints={split: images.fingerprint([split]) for split in ("train", "val")},
+        fingerprints=fingerprints,
         part=functools.partial(build_part, config),
         out=out,
         overwrite=job.config["overwrite"],
@@ -174,16 +191,13 @@ def _check_out(out: Path, resumed: Resumed, config: Mapping[str, Any]) -> None:
             raise ValueError(f"The run would overwrite its own {key} in {out}. Choose another out=.")
 
 
-def _open_checked(settings: Mapping[str, Any], saved: Mapping[str, Any] | None) -> PhotoSet:
+def _check_data(settings: Mapping[str, Any], saved: Mapping[str, Any] | None) -> _Checked:
     from wsseg.data import PixelFormat, check_dataset, open_dataset
 
     photo_set = open_dataset(settings, PixelFormat.from_dict(saved.get("pixels")) if saved else None)
-    report = check_dataset(photo_set, ("train", "val"), progress=is_first_rank() and sys.stderr.isatty())
-    report.raise_for_errors()
-    if is_first_rank():
-        for warning in report.warnings:
-            print(f"Warning: {warning}", file=sys.stderr, flush=True)
-    return photo_set
+    report = check_dataset(photo_set, _SPLITS, progress=is_first_rank() and sys.stderr.isatty())
+    fingerprints = {} if report.errors else {split: photo_set.fingerprint([split]) for split in _SPLITS}
+    return photo_set.settled(), report, fingerprints
 
 
 def _program() -> str:

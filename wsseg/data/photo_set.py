@@ -85,6 +85,13 @@ class PhotoSet:
             self._splits[name] = split
         return self._splits[name]
 
+    def settled(self) -> "PhotoSet":
+        """A copy that can be pickled. It holds the splits that have been read, and can read no other."""
+        other = PhotoSet(self.classes, self._splits.__getitem__, list(self._splits), self.faults, self.origin)
+        other.background, other.tile, other.pixels = self.background, self.tile, self.pixels
+        other._splits = self._splits
+        return other
+
     def _split_as_read(self, name: str) -> Split:
         if name not in self._as_read:
             self._as_read[name] = self._read_split(name)

@@ -27,7 +27,7 @@ def pool(fork: bool = False) -> Iterator[Executor]:
     count = min(_MAX_WORKERS, os.cpu_count() or 1)
     workers: Executor
     if fork:  # a fresh process would spend seconds importing torch
-        workers = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_process)
+        workers = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), serve_parent)
         workers.submit(os.getpid)  # the first task starts them all
     else:
         workers = ThreadPoolExecutor(count)
@@ -51,8 +51,8 @@ def in_order(tasks: Iterable[tuple[Future[Result], int]], ahead: int) -> Iterato
         yield pending.popleft()[0].result()
 
 
-def _start_process() -> None:
-    """Leave signals to the parent, and end when it does, even if it is killed."""
+def serve_parent() -> None:
+    """In a forked process: leave signals to the parent, and end when it does, even if it is killed."""
 
     def wait_and_exit(wait: Callable[[], None]) -> None:
         wait()
