@@ -6,7 +6,7 @@ import pytest
 import torch
 import torchvision
 
-from wsseg.models import build_network
+from wsseg.models import build_network, dinov2
 from wsseg.models.heads import TagHead
 from wsseg.nn import InPlaceABN
 
@@ -121,3 +121,35 @@ def test_features_unpack_into_three_unless_layers_are_named_and_compile_either_w
 
     assert len(features) == (4 if layers else 3) and (features.layers is None) == (layers is None)
     torch.testing.assert_close(features, network.encode(images))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_dinov2_in_half_precision_lies_closer_to_float32_than_autocast_does(monkeypatch, device):
+    torch.manual_seed(0)
+    vit = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    backbone = build_network({"name": "dinov2_small", "vit": vit, "layers": [1]}, 2).backbone.to(device)
+    images = torch.randn(2, 3, 28, 42, device=device)
+    for name, weight in backbone.named_parameters():
+        if "lambda" in name or "norm" in name:
+            torch.nn.init.uniform_(weight, 0.5, 1.5)
+    if device == "cpu":
+        monkeypatch.setattr(dinov2, "_runs_in_half", lambda _: not torch.is_grad_enabled())
+    with torch.enable_grad():
+        exact = backbone(images)
+    with torch.autocast(device, torch.bfloat16):
+        with torch.no_grad():
+            half = backbone(images)
+        mixed = backbone(images)
+    assert mixed.deep.requires_grad and half.deep.dtype == half.layers.dtype == torch.float32
+    assert (half.deep - exact.deep).norm() < (mixed.deep - exact.deep).norm()
+    torch.testing.assert_close(half.layers, exact.layers, rtol=0, atol=0.05)
+
+
+@pytest.mark.parametrize("antialias", [False, True])
+@pytest.mark.parametrize("shape", [(3, 37), (45, 2)])
+def test_the_gpus_way_of_resizing_dinov2s_positions_gives_the_same_values(antialias, shape):
+    vit = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "antialias": antialias}
+    embeddings = build_network({"name": "dinov2_small", "vit": vit}, 2).backbone.embeddings
+    grid = torch.randn(1, 8, 37, 37)
+    expected = embeddings._resized(grid, *shape)
+    torch.testing.assert_close(embeddings._resized_by_products(grid, *shape), expected, rtol=0, atol=1e-4)

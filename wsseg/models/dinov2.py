@@ -4,6 +4,7 @@ timm's ViT joins query, key and value in one parameter, which the optimiser's st
 transformers renames the layers from release to release, and is slow to import.
 """
 
+import contextlib
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -43,15 +44,32 @@ class Dinov2(Backbone):
         height, width = (side // self.stride for side in images.shape[2:])
 
         def as_map(tokens: Tensor) -> Tensor:
-            patches = self.layernorm(tokens[:, 1 + self.embeddings.registers :])  # (N, h * w, D)
+            patches = tokens[:, 1 + self.embeddings.registers :].to(self.layernorm.weight.dtype)
+            patches = self.layernorm(patches)  # (N, h * w, D)
             return patches.reshape(images.shape[0], height, width, self.channels).permute(0, 3, 1, 2)
 
         tokens, taken = self.embeddings(images), []
-        for number, block in enumerate(self.encoder["layer"].children(), start=1):
-            tokens = block(tokens)
-            if number in self.layers:
-                taken.append(as_map(tokens))
+        precision: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+        if _runs_in_half(images):
+            # The cache of cast weights does not tell one type from another.
+            tokens, precision = (
+                tokens.half(),
+                torch.autocast(images.device.type, torch.half, cache_enabled=False),
+            )
+        with precision:
+            for number, block in enumerate(self.encoder["layer"].children(), start=1):
+                tokens = block(tokens)
+                if number in self.layers:
+                    taken.append(as_map(tokens))
         return token_features(as_map(tokens), torch.cat(taken, dim=1) if taken else None)
+
+
+def _runs_in_half(images: Tensor) -> bool:
+    """Where mixed precision needs no gradient, tokens stay in float16 throughout, as DINOv2 was trained.
+
+    That moves far fewer bytes than bfloat16 layers between float32 sums do, and lies closer to float32.
+    """
+    return images.is_cuda and torch.is_autocast_enabled("cuda") and not torch.is_grad_enabled()
 
 
 class _Embeddings(nn.Module):
@@ -72,11 +90,24 @@ class _Embeddings(nn.Module):
         """-> the class token, the registers and the patches, (N, 1 + registers + h * w, D)."""
         patches, positions = self.patch_embeddings["projection"](images), self.position_embeddings
         grid = positions[:, 1:].unflatten(1, (self.grid, -1)).permute(0, 3, 1, 2)
-        patches = patches + F.interpolate(grid, patches.shape[2:], mode="bicubic", antialias=self.antialias)
+        resize = (
+            self._resized_by_products if grid.is_cuda and not torch.compiler.is_exporting() else self._resized
+        )
+        patches = patches + resize(grid, *patches.shape[2:])
         leading = [self.cls_token + positions[:, :1], *([self.register_tokens] if self.registers else [])]
         return torch.cat(
             [*(t.expand(images.shape[0], -1, -1) for t in leading), patches.flatten(2).mT], dim=1
         )
+
+    def _resized(self, grid: Tensor, height: int, width: int) -> Tensor:
+        return F.interpolate(grid, (height, width), mode="bicubic", antialias=self.antialias)
+
+    def _resized_by_products(self, grid: Tensor, height: int, width: int) -> Tensor:
+        """CUDA's bicubic kernel gives all channels of a place to one thread, and takes milliseconds."""
+        identity = torch.eye(self.grid, dtype=grid.dtype, device=grid.device)[None, None]
+        with torch.autocast(grid.device.type, enabled=False):
+            down, across = (self._resized(identity, side, self.grid)[0, 0] for side in (height, width))
+            return down @ grid @ across.T
 
 
 class _Block(nn.Module):
@@ -95,12 +126,26 @@ class _Block(nn.Module):
         self.layer_scale2 = nn.ParameterDict({"lambda1": torch.ones(width)})
 
     def forward(self, tokens: Tensor) -> Tensor:
-        normed = self.norm1(tokens)
+        normed = _normed(tokens, self.norm1)
         query, key, value = (
             linear(normed).unflatten(2, (self.heads, -1)).transpose(1, 2)  # (N, heads, tokens, D / heads)
             for linear in self.attention["attention"].children()
         )
         mixed = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
-        tokens = tokens + self.attention.get_submodule("output.dense")(mixed) * self.layer_scale1["lambda1"]
-        hidden = F.gelu(self.mlp["fc1"](self.norm2(tokens)))
-        return tokens + self.mlp["fc2"](hidden) * self.layer_scale2["lambda1"]
+        tokens = _added(
+            tokens, self.attention.get_submodule("output.dense")(mixed), self.layer_scale1["lambda1"]
+        )
+        hidden = F.gelu(self.mlp["fc1"](_normed(tokens, self.norm2)))
+        return _added(tokens, self.mlp["fc2"](hidden), self.layer_scale2["lambda1"])
+
+
+def _normed(tokens: Tensor, norm: nn.LayerNorm) -> Tensor:
+    if tokens.dtype != torch.half:
+        return norm(tokens)
+    with torch.autocast(tokens.device.type, enabled=False):  # autocast would widen this to float32
+        return F.layer_norm(tokens, norm.normalized_shape, norm.weight.half(), norm.bias.half(), norm.eps)
+
+
+def _added(tokens: Tensor, update: Tensor, scale: Tensor) -> Tensor:
+    """One kernel rounds otherwise than two, so float32 keeps its two."""
+    return tokens.addcmul(update, scale.half()) if tokens.dtype == torch.half else tokens + update * scale
