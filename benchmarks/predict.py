@@ -77,17 +77,11 @@ def time_pass(predictor: Predictor, files: list[PhotoFile], out: Path) -> float:
     return time.perf_counter() - start
 
 
-def time_parts(predictor: Predictor, files: list[PhotoFile]) -> dict[str, float]:
-    """Images a second for reading alone, and for the model alone. The whole can beat neither."""
-    start = time.perf_counter()
+def model_rate(predictor: Predictor, files: list[PhotoFile]) -> float:
+    """Images a second from pixels in memory to masks in memory."""
     photos = [photo for photo in predictor.read(file.path for file in files) if isinstance(photo, Photo)]
-    read = time.perf_counter()
-    for result in predictor.label(photos):
-        result.mask.cpu()
-    return {
-        "reading photos/s": len(files) / (read - start),
-        "model photos/s": len(files) / (time.perf_counter() - read),
-    }
+    start = time.perf_counter()
+    return sum(1 for _ in predictor.finish(photos)) / (time.perf_counter() - start)
 
 
 def run(bench: Bench) -> Iterator[Row]:
@@ -109,7 +103,7 @@ def run(bench: Bench) -> Iterator[Row]:
             passes = [time_pass(predictor, files, out) for out in outs]
             notes: dict[str, float | str] = {
                 "warm-up s": warm_up,
-                **time_parts(predictor, files),
+                "model photos/s": model_rate(predictor, files),
                 "object share": check_masks(predictor, files, outs[0]),
             }
             kind = "real" if bench.photos else "generated"

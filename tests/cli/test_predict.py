@@ -12,7 +12,7 @@ from PIL import Image
 import wsseg
 from tests.inference.networks import RESNET, clouds, save_checkpoint, to_pil
 from wsseg.cli.predict import main
-from wsseg.inference import batches, folder, images, outputs, predictor, workers
+from wsseg.inference import batches, folder, images, outputs, predictor, processes, workers
 
 CLASSES = ("<b>", "=1+1", 'café "${x}"')
 
@@ -104,12 +104,20 @@ def test_the_processes_that_serve_a_gpu_write_what_threads_do(capsys, monkeypatc
     add_photos(*(f"photos/{number:02}.jpg" for number in range(24)))
     Path("photos/11.jpg").write_bytes(Path("photos/11.jpg").read_bytes()[:-300])
     Path("photos/12.jpg").write_bytes(b"")
-    monkeypatch.setattr(batches, "_batch_pixels", lambda device: 1)  # one group, as on a GPU
-    assert "2 of 24" in refusal(capsys, "input=photos", f"overlays={overlays}")
+    add_photos("photos/05.jpg", shape=(64, 48))
+    add_photos("photos/07.jpg", shape=(96, 128))  # too large for a slot
+    Image.new("RGBA", (64, 48)).save("photos/clear.png")
+    monkeypatch.setattr(batches, "_batch_pixels", lambda device: 2**15)  # batches, as on a GPU
+    assert "2 of 25" in refusal(capsys, "input=photos", f"overlays={overlays}")
+    names = [entry["image"] for entry in results()["photos"]]
+    assert names == sorted(names)
     expected = contents(Path("out").rename("threads"))
 
     monkeypatch.setattr(folder, "_processes_pay", lambda *_: True)
-    assert "2 of 24" in refusal(capsys, "input=photos", f"overlays={overlays}")
+    for name, value in {"_TASK_FILES": 2, "_TASKS_AHEAD": 1, "_SLOTS": 4, "_SLOT_BYTES": 3 * 48 * 64}.items():
+        monkeypatch.setattr(processes, name, value)
+    said = refusal(capsys, "input=photos", f"overlays={overlays}")
+    assert "2 of 25" in said and "taken for transparency" in said
     assert contents("out") == {Path("out", *path.parts[1:]): data for path, data in expected.items()}
     assert multiprocessing.active_children() == []
 

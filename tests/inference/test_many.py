@@ -13,7 +13,7 @@ from wsseg.inference import batches
 def predictor(request, monkeypatch):
     if request.param == "batched":
         monkeypatch.setattr(batches, "_batch_pixels", lambda device: 2**16)
-        monkeypatch.setattr(batches, "_GROUP_PHOTOS", 4)
+        monkeypatch.setattr(batches, "_WAIT_PHOTOS", 4)
     return colour_predictor(refine=True, refine_iterations=1)
 
 

@@ -19,6 +19,7 @@ from tests.inference.networks import (
     trained_network,
 )
 from wsseg.inference import batches
+from wsseg.inference.images import Photo
 from wsseg.inference.predictor import Predictor
 from wsseg.inference.settings import InferenceSettings
 from wsseg.ops import refine_masks
@@ -153,11 +154,49 @@ def test_batches_as_on_a_gpu_keep_the_order_and_one_size_per_shape(monkeypatch):
     photos = [clouds(*shape, seed) for seed, shape in enumerate(shapes)]
     expected = colour_predictor(**EVERYTHING).maps(photos)
     monkeypatch.setattr(batches, "_batch_pixels", lambda device: 2**21)
-    monkeypatch.setattr(batches, "_GROUP_PHOTOS", 17)
+    monkeypatch.setattr(batches, "_WAIT_PHOTOS", 17)
     predictor = colour_predictor(**EVERYTHING)
     torch.testing.assert_close(predictor.maps(photos), expected)
     assert {shape[0] for shape in predictor.network.seen} == {32}
     assert len(set(predictor.network.seen)) == 9
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "settings", [{}, {**EVERYTHING, "min_tag_probability": 0.9}, {"refine": True, "background": False}]
+)
+def test_masks_that_come_in_any_order_are_those_of_each_photo(monkeypatch, device, settings):
+    shapes = [(24, 32), (32, 24), (25, 33), (24, 32)] * 3
+    photos = [Photo(clouds(*shape, seed), shape) for seed, shape in enumerate(shapes)]
+    photos[3] = photos[3]._replace(shape=(47, 63))  # as a reduced JPEG
+    photos[4].pixels.fill_(100)  # with no object
+    predictor = colour_predictor(size=32, **settings)
+    predictor.network.to(device)
+    monkeypatch.setattr(batches, "_batch_pixels", lambda device: 2**13)
+    expected, found = list(predictor.label(photos)), list(predictor.finish(photos))
+    numbers = [result.number for result in found]
+    assert numbers != sorted(numbers) == list(range(len(photos)))
+    for number, mask, confidence, tags in found:
+        assert np.array_equal(mask, expected[number].mask.cpu())
+        assert np.array_equal(confidence[mask > 0], expected[number].confidence.cpu().numpy()[mask > 0])
+        assert np.array_equal(tags, expected[number].tags.cpu())
+
+
+def test_a_full_batch_runs_at_once_and_a_rare_shape_waits_while_there_is_room(monkeypatch):
+    def photos():
+        for taken[0] in range(1, 41):
+            yield clouds(32, 24) if taken[0] == 1 else clouds(24, 32)
+
+    def came_after():
+        return {result.number: taken[0] for result in predictor.finish(photos())}
+
+    predictor, taken = colour_predictor(size=32), [0]
+    monkeypatch.setattr(batches, "_batch_pixels", lambda device: 4 * 24 * 32)
+    monkeypatch.setattr(batches, "_WAIT_BYTES", 5 * 3 * 24 * 32)
+    assert (came_after()[1], came_after()[0]) == (5, 40)
+    assert next(predictor.label(photos())) and taken[0] <= 5  # in order, all that came since is held
+    monkeypatch.setattr(batches, "_WAIT_BYTES", 3 * 3 * 24 * 32)
+    assert came_after()[0] == 3
 
 
 def test_a_network_in_training_is_neither_used_nor_left_in_another_mode():

@@ -33,6 +33,7 @@ def test_boxes_are_those_of_scipys_regions(height, width, seed, strip_pixels):
         patch.setattr(boxes, "_STRIP_PIXELS", strip_pixels)
         found = find_boxes(mask, confidence, "ab")
     assert sorted((box.label, *box[2:], round(box.score, 6)) for box in found) == sorted(expected)
+    assert boxes.count_regions(np.where(mask, mask, 255).astype(np.uint8)) == len(expected)
 
 
 def test_specks_get_no_box_and_the_list_is_capped():
@@ -58,5 +59,5 @@ def test_no_small_region_is_left_and_no_large_one_is_touched(seed, least):
     cleaned = boxes.absorb_specks(mask, least)
     assert all(regions.areas.min() >= least for regions in boxes.class_regions(cleaned))
     for regions in boxes.class_regions(mask):
-        for inside, (x0, y0, x1, y1) in regions.crops(least):
-            assert (cleaned[y0:y1, x0:x1][inside] == regions.value).all()
+        for inside, (x0, y0, x1, y1) in regions.crops():
+            assert inside.sum() < least or (cleaned[y0:y1, x0:x1][inside] == regions.value).all()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 import torch.distributed as dist
+from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
 from wsseg.data import Record
@@ -25,9 +26,10 @@ from wsseg.evaluation.tally import (
 )
 from wsseg.evaluation.training_set import count_trained_on, describe_training_set
 from wsseg.inference.predictor import Predictor
+from wsseg.inference.regions import absorb_specks
 from wsseg.metrics.segmentation import confusion_matrix, mean_iou
 
-# Record indices -> their results, in order.
+# Record indices -> their results, in any order.
 Source = Callable[[Sequence[int]], Iterator[PhotoResult]]
 
 
@@ -47,19 +49,28 @@ def evaluate(
     """
     settings = predictor.settings
 
+    def result_of(index: int, mask: NDArray[np.uint8], tags: NDArray[np.float32]) -> PhotoResult:
+        if not np.isfinite(tags).all():
+            raise FloatingPointError(
+                f"The model's output for {records[index].name} is not finite: its weights are broken."
+            )
+        shape = mask.shape[0], mask.shape[1]
+        return PhotoResult(
+            index, records[index], shape, absorb_specks(mask, settings.least_region(shape)), tags
+        )
+
     def predict(indices: Sequence[int]) -> Iterator[PhotoResult]:
+        photos = read_photos(records, indices)
+        if not localization:
+            for number, mask, _, tags in predictor.finish(photos):
+                yield result_of(indices[number], mask, tags)
+            return
         # Localization scores every true tag's map, also where the model would have dropped the tag.
-        results = predictor.label(read_photos(records, indices), all_maps=bool(localization))
-        for index, (mask, _, maps, tags) in zip(indices, results, strict=True):
-            record, probabilities = records[index], tags.cpu().numpy()
-            if not np.isfinite(probabilities).all():
-                raise FloatingPointError(
-                    f"The model's output for {record.name} is not finite: its weights are broken."
-                )
-            wanted = record.tags if localization else ()
-            class_maps = {label: maps[label].to("cpu", copy=True).numpy() for label in wanted}
-            shape = (mask.shape[0], mask.shape[1])
-            yield PhotoResult(index, record, shape, mask.cpu().numpy(), probabilities, class_maps)
+        for index, found in zip(indices, predictor.label(photos, all_maps=True, clean=False), strict=True):
+            result = result_of(index, found.mask.cpu().numpy(), found.tags.cpu().numpy())
+            for label in result.record.tags:
+                result.class_maps[label] = found.maps[label].to("cpu", copy=True).numpy()
+            yield result
 
     scores = evaluate_results(
         predict,
@@ -151,7 +162,7 @@ def _examples(tally: Tally, records: Sequence[Record], source: Source, backgroun
     sample = others[:: max(1, len(others) // EXAMPLES_PER_GROUP)][:EXAMPLES_PER_GROUP]
     groups = dict.fromkeys(sample, "sample") | dict.fromkeys(best, "best") | dict.fromkeys(worst, "worst")
 
-    examples = []
+    examples = {}
     for result in source(list(groups)):
         record, mask, probabilities = result.record, result.mask, result.tag_probabilities
         if mask is None:
@@ -161,6 +172,6 @@ def _examples(tally: Tally, records: Sequence[Record], source: Source, backgroun
             quality = mean_iou(confusion_matrix(truth, mask, len(tally.tables["tags"])), background)
         else:
             quality = np.nan if probabilities is None else tag_quality(probabilities, record.tags)
-        group = groups[result.index]
-        examples.append(make_example(record, group, quality, record.read_photo(), mask, truth, probabilities))
-    return examples
+        group, photo = groups[result.index], record.read_photo()
+        examples[result.index] = make_example(record, group, quality, photo, mask, truth, probabilities)
+    return [examples[index] for index in groups if index in examples]

@@ -17,7 +17,7 @@ from wsseg.evaluation.sheets import as_jpeg, captioned, contact_sheet
 from wsseg.evaluation.survey import survey
 from wsseg.evaluation.training_set import tag_matrix
 from wsseg.inference.predictor import Predictor
-from wsseg.inference.spreadsheet import write_csv
+from wsseg.inference.spreadsheet import csv_lines, write_csv
 
 SUGGESTION_NAMES = ("label_next.csv", "label_next.jpg", "doubtful_tags.csv", "doubtful_tags.jpg")
 
@@ -34,7 +34,7 @@ def write_suggestions(out: Path, predictor: Predictor, records: Sequence[Record]
 
     chosen = images_to_label(records, sketches, count, predictor.settings.background)
     rows = [(records[index].name, tags_of(index), round(gain, 4)) for index, gain in chosen]
-    write_csv(out / "label_next.csv", ("image", "tags", "gain"), rows)
+    write_csv(out / "label_next.csv", ("image", "tags", "gain"), csv_lines(rows))
     captions = {index: f"tags: {tags_of(index) or 'none'}" for index, _ in chosen[:_MOST_SHOWN]}
     _write_sheet(out / "label_next.jpg", predictor, records, captions)
 
@@ -48,7 +48,7 @@ def write_suggestions(out: Path, predictor: Predictor, records: Sequence[Record]
         doubtful.append((records[index].name, classes[label], change, doubt, tags_of(index)))
         if len(captions) < _DOUBTFUL_SHOWN:
             captions[index] = f"{change} {classes[label]}? ({doubt:.2f})"
-    write_csv(out / "doubtful_tags.csv", ("image", "tag", "change", "doubt", "tags"), doubtful)
+    write_csv(out / "doubtful_tags.csv", ("image", "tag", "change", "doubt", "tags"), csv_lines(doubtful))
     _write_sheet(out / "doubtful_tags.jpg", predictor, records, captions)
 
     taught = [record for record in records if record.has_labels] + [records[index] for index, _ in chosen]

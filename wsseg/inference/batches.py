@@ -3,85 +3,132 @@
 from __future__ import annotations
 
 import contextlib
-from collections import defaultdict
+import itertools
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from wsseg.inference.pipeline import Pipeline, mean_of
-from wsseg.inference.views import STRIP_VALUES, Shape, resize_photo, shape_of
+from wsseg.inference.transfers import upload
+from wsseg.inference.views import STRIP_VALUES, Shape, resize_photos, shape_of
 
-# On a GPU, photos are gathered into a group and batched by shape. A group closes at any of these limits.
-_GROUP_PHOTOS = 512
-_GROUP_BYTES = 2**30  # of photos and the logits kept for them
+# On a GPU, a photo waits for others of its shape until so much is held.
+_WAIT_BYTES = 2**30  # of photos and what is kept for them
+_WAIT_PHOTOS = 512  # where results must keep their order
 _BATCH_VIEWS = 32
 _GPU_BYTES_PER_BATCH_PIXEL = 2**13  # larger cards are faster, and need larger batches to keep them busy
+_STACK_VALUES_PER_BATCH_PIXEL = 16  # in the float copies and the maps of a stack of photos
 
 # cuDNN's attention builds a new plan for each sequence length, which costs more than a folder of photos.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def look_at(
+class Seen(NamedTuple):
+    """N photos, and what the network made of them."""
+
+    numbers: list[int]  # their places in the stream
+    stacks: list[Tensor]  # the photos, in uint8 stacks (n, 3, H, W) of one shape each
+    logits: list[Tensor]  # (N, flips, C, h, w) for each scale
+    tags: Tensor  # (N, C)
+
+    def parts(self) -> Iterator[Seen]:
+        """One for each stack."""
+        stop = 0
+        for stack in self.stacks:
+            rows = slice(stop, stop := stop + len(stack))
+            yield Seen(self.numbers[rows], [stack], [scale[rows] for scale in self.logits], self.tags[rows])
+
+
+def look_in_order(
     pipeline: Pipeline, num_classes: int, photos: Iterable[Tensor], device: torch.device
-) -> Iterator[tuple[Tensor, list[Tensor], Tensor]]:
-    """For each uint8 photo (3, H, W), in order: itself, its logits at each scale, and its tags (C,)."""
-    most_photos = _GROUP_PHOTOS if _batch_pixels(device) else 1
+) -> Iterator[Seen]:
+    """As `look_at`, but one photo at a time, each in its turn."""
     settings = pipeline.settings
     view_pixels = sum((settings.size * scale) ** 2 for scale in settings.scales) * (1 + settings.flip)
-    logit_bytes = 4 * num_classes * view_pixels / 16  # float32 at stride 4
-    group: list[Tensor] = []
-    held = 0.0
-    for photo in photos:
-        # A large photo stays where it is, and goes to the device strip by strip.
-        group.append(photo.to(device) if photo.numel() <= STRIP_VALUES else photo)
-        held += photo.numel() + logit_bytes
-        if len(group) == most_photos or held >= _GROUP_BYTES:
-            yield from zip(group, *_run_group(pipeline, group, device), strict=True)
-            group, held = [], 0.0
-    if group:
-        yield from zip(group, *_run_group(pipeline, group, device), strict=True)
+    kept_bytes = max(4 * num_classes * view_pixels / 16, _WAIT_BYTES / _WAIT_PHOTOS)  # logits, at stride 4
+    ready: dict[int, Seen] = {}
+    turn = 0
+    for batch in look_at(pipeline, num_classes, photos, device, kept_bytes):
+        singles = [photo for stack in batch.stacks for photo in stack.split(1)]
+        ready.update(zip(batch.numbers, batch._replace(stacks=singles).parts(), strict=True))
+        while turn in ready:
+            yield ready.pop(turn)
+            turn += 1
 
 
-@torch.no_grad()
-def _run_group(
-    pipeline: Pipeline, photos: list[Tensor], device: torch.device
-) -> tuple[list[list[Tensor]], Tensor]:
-    """Each photo's mask logits, one (1, flips, C, h, w) a scale, and all tag probabilities (N, C)."""
-    logits: list[list[Tensor]] = [[] for _ in photos]
-    tags: list[list[Tensor]] = [[] for _ in photos]
-    with evaluating(pipeline.network, device):
-        for scale in pipeline.settings.scales:
-            for shape, members, slots in _batches(pipeline, photos, scale, device):
-                views = [resize_photo(photos[index], shape, device) for index in members]
-                batch_logits, batch_tags = pipeline.look(
-                    torch.stack(views + views[:1] * (slots - len(views)))
-                )
-                batch_logits = batch_logits[: len(views)].clone()  # lets go of the repeats
-                for index, *found in zip(members, batch_logits.split(1), batch_tags, strict=False):
-                    logits[index].append(found[0])
-                    tags[index].append(found[1])
-    return logits, mean_of([torch.stack(scale_tags) for scale_tags in zip(*tags, strict=True)])
+def look_at(
+    pipeline: Pipeline,
+    num_classes: int,
+    photos: Iterable[Tensor],
+    device: torch.device,
+    kept_bytes: float = 0,
+) -> Iterator[Seen]:
+    """Run uint8 photos (3, H, W) in batches, each as soon as it is full. Nothing here waits for the GPU.
 
-
-def _batches(
-    pipeline: Pipeline, photos: list[Tensor], scale: float, device: torch.device
-) -> Iterator[tuple[Shape, list[int], int]]:
-    """A view shape, the photos that share a batch at that shape, and the batch's size.
-
-    The size follows from the shape and the card, and short batches are filled with repeats. So a photo
-    meets the same kernels whatever its company, and cuDNN plans each shape once. The repeats cost little:
-    a smaller batch would leave the GPU waiting for launches.
+    `kept_bytes` is for a caller who holds each result until its turn: that much for it, besides the photo.
     """
-    groups = defaultdict(list)
-    for index, photo in enumerate(photos):
-        groups[pipeline.view_shape(shape_of(photo), scale)].append(index)
-    for shape, members in groups.items():
-        views = min(_BATCH_VIEWS, _batch_pixels(device) // (shape[0] * shape[1]))
-        slots = max(1, views // (1 + pipeline.settings.flip))
-        for start in range(0, len(members), slots):
-            yield shape, members[start : start + slots], slots
+    pixels, settings = _batch_pixels(device), pipeline.settings
+    # By the shapes of their views, oldest first: the bytes that came before them, and the photos by number.
+    waiting: dict[tuple[Shape, ...], tuple[float, dict[int, Tensor]]] = {}
+    taken = passed = 0.0
+
+    def held() -> float:
+        return taken - (next(iter(waiting.values()))[0] if kept_bytes else passed)
+
+    def slots(shape: Shape) -> int:
+        """A power of two, so that the batches of all scales fill up together."""
+        count = min(_BATCH_VIEWS, pixels // (shape[0] * shape[1])) // (1 + settings.flip)
+        return 1 << max(0, count.bit_length() - 1)
+
+    @torch.no_grad()
+    def run(shapes: tuple[Shape, ...]) -> Seen:
+        nonlocal passed
+        members = dict(sorted(waiting.pop(shapes)[1].items(), key=lambda member: member[1].shape))
+        stacks = list(_stacks(members.values(), _STACK_VALUES_PER_BATCH_PIXEL * pixels // (3 + num_classes)))
+        passed += sum(map(Tensor.numel, stacks))
+        with evaluating(pipeline.network, device):
+            by_scale = [_look(pipeline, stacks, shape, slots(shape), device) for shape in shapes]
+        logits, tags = zip(*by_scale, strict=True)
+        return Seen(list(members), stacks, list(logits), mean_of(tags))
+
+    for number, photo in enumerate(photos):
+        shapes = tuple(pipeline.view_shape(shape_of(photo), scale) for scale in settings.scales)
+        members = waiting.setdefault(shapes, (taken, {}))[1]
+        members[number] = upload(photo, device)
+        taken += photo.numel() + kept_bytes
+        if len(members) == max(map(slots, shapes)):
+            yield run(shapes)
+        while waiting and held() >= _WAIT_BYTES:
+            yield run(next(iter(waiting)))
+    yield from map(run, list(waiting))
+
+
+def _stacks(photos: Iterable[Tensor], most_pixels: int) -> Iterator[Tensor]:
+    """Neighbours of one shape, stacked, so that they share the launches before and after the network."""
+    for shape, group in itertools.groupby(photos, Tensor.size):
+        count = max(1, most_pixels // shape[1:].numel()) if shape.numel() <= STRIP_VALUES else 1
+        alike = list(group)
+        for start in range(0, len(alike), count):
+            some = alike[start : start + count]
+            yield torch.stack(some) if len(some) > 1 else some[0][None]
+
+
+def _look(
+    pipeline: Pipeline, stacks: list[Tensor], shape: Shape, slots: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """`pipeline.look` at the photos' views of `shape`, `slots` at a time.
+
+    That size follows from the shape and the card, and short batches are filled with repeats. So a photo
+    meets the same kernels whatever its company, and cuDNN plans each shape once.
+    """
+    views = [resize_photos(stack, shape, device) for stack in stacks]
+    count = sum(map(len, views))
+    repeats = views[0][:1].expand(-count % slots, -1, -1, -1)
+    logits, tags = zip(*map(pipeline.look, torch.cat([*views, repeats]).split(slots)), strict=True)
+    return torch.cat([*logits[:-1], logits[-1][: slots - len(repeats)]]), torch.cat(tags)[:count]
 
 
 @contextlib.contextmanager

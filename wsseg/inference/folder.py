@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -14,7 +13,8 @@ from tqdm import tqdm
 from wsseg.inference.images import Photo
 from wsseg.inference.outputs import ImageWriter, Results, Written
 from wsseg.inference.photo_files import PhotoFile
-from wsseg.inference.predictor import Predictor
+from wsseg.inference.predictor import Finished, Predictor
+from wsseg.inference.processes import Processes
 from wsseg.inference.workers import in_order, pool
 
 _LEAST_PHOTOS_TO_FORK = 256
@@ -25,35 +25,41 @@ def predict_photos(
     predictor: Predictor, files: Sequence[PhotoFile], out: Path, *, overlays: bool, progress: bool = True
 ) -> Results:
     """Write masks, overlays, predictions.json and predictions.csv under `out`."""
-    waiting: deque[PhotoFile] = deque()
     writer = ImageWriter(out, predictor.classes, predictor.settings, predictor.pixels, overlays)
+    forks = _processes_pay(predictor.device, len(files))
+    paths = [file.path for file in files]
     with (
-        Results(writer) as results,
-        pool(fork=_processes_pay(predictor.device, len(files))) as writers,
+        Results(writer, files) as results,
+        Processes(predictor.reader, writer) if forks else contextlib.nullcontext() as processes,
+        pool() as threads,
         tqdm(total=len(files), desc="Predicting", unit="photo", disable=not progress) as bar,
     ):
+        read: list[PhotoFile] = []
 
         def readable() -> Iterator[Photo]:
-            photos = predictor.read(file.path for file in files)
+            photos = predictor.read(processes.read(paths, predictor.device) if processes else paths)
             for file, photo in zip(files, photos, strict=True):
                 if isinstance(photo, Exception):
                     results.failures[file.name] = str(photo)
                     bar.update()
                 else:
-                    waiting.append(file)
+                    read.append(file)
                     yield photo
 
-        def writes() -> Iterator[tuple[Future[Written], int]]:
-            for mask, confidence, _, tags in predictor.label(readable(), clean=False):
-                found = mask.cpu().numpy(), confidence.cpu().numpy(), tags.tolist()
-                yield writers.submit(writer.write, waiting.popleft(), *found), mask.numel()
+        def write_on_threads(finished: Iterable[tuple[PhotoFile, Finished]]) -> Iterator[Written]:
+            tasks = (
+                (threads.submit(writer.write, file, mask, confidence, tags.tolist()), mask.size)
+                for file, (_, mask, confidence, tags) in finished
+            )
+            return in_order(tasks, _WRITES_AHEAD)
 
-        for entry in in_order(writes(), _WRITES_AHEAD):
+        write = processes.write if processes else write_on_threads
+        for entry in write((read[result.number], result) for result in predictor.finish(readable())):
             results.images.append(entry)
             bar.update()
     return results
 
 
 def _processes_pay(device: torch.device, photos: int) -> bool:
-    """Writing holds the interpreter's lock, which matters at a GPU's pace. Linux alone forks safely."""
+    """Only a GPU outruns threads, and Linux alone forks safely."""
     return device.type == "cuda" and photos >= _LEAST_PHOTOS_TO_FORK and sys.platform == "linux"

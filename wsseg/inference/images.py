@@ -46,7 +46,7 @@ class Reader(NamedTuple):
         """A path, PIL image, array or tensor, read as the same pixels in a file are."""
         if isinstance(image, str | os.PathLike):
             path = Path(image).expanduser()
-            return self._read_file(path, photo_size(path))
+            return self.read_file(path, photo_size(path))
         if isinstance(image, Image.Image):
             pixels = photo_from_pil(image, self.format)
         elif isinstance(image, Tensor):
@@ -62,7 +62,7 @@ class Reader(NamedTuple):
             )
         return Photo(pixels, shape_of(pixels))
 
-    def read_ahead(self, images: Iterable[ImageLike], ahead: int) -> Iterator[Photo | Exception]:
+    def read_ahead(self, images: Iterable[ImageLike | Photo], ahead: int) -> Iterator[Photo | Exception]:
         """`read` of each image, or the error that it raises. Threads read up to `ahead` files early."""
 
         def attempt(read: Callable[..., Photo], *arguments: Any) -> Photo | Exception:
@@ -71,27 +71,36 @@ class Reader(NamedTuple):
             except (ValueError, OSError, ImportError) as error:
                 return error
 
-        def start(image: ImageLike) -> tuple[Future[Photo | Exception], int]:
+        def start(image: ImageLike | Photo) -> tuple[Future[Photo | Exception], int]:
             if isinstance(image, str | os.PathLike):
                 with contextlib.suppress(ValueError, OSError, ImportError):  # `read` meets the same fault
                     shape = photo_size(path := Path(image).expanduser())
-                    return threads.submit(attempt, self._read_file, path, shape), math.prod(shape)
+                    return threads.submit(attempt, self.read_file, path, shape), math.prod(shape)
             done: Future[Photo | Exception] = Future()
-            done.set_result(attempt(self.read, image))  # at once: the caller may close or refill the image
+            # At once: the caller may close or refill the image.
+            done.set_result(image if isinstance(image, Photo) else attempt(self.read, image))
             return done, 0
 
         with pool() as threads:
             yield from in_order(map(start, images), ahead)
 
-    def _read_file(self, path: Path, shape: Shape) -> Photo:
-        side = min(shape) if self.both_sides else max(shape)
-        if side >= 2 * self.least_side and path.suffix.lower() in _JPEG_SUFFIXES:
+    def reduction(self, path: Path, shape: Shape) -> int:
+        """By how much the sides of a file of `shape` shrink as it is read."""
+        room = self._side(shape) / self.least_side if path.suffix.lower() in _JPEG_SUFFIXES else 1
+        return next((factor for factor in (8, 4, 2) if factor <= room), 1)
+
+    def read_file(self, path: Path, shape: Shape) -> Photo:
+        if self.reduction(path, shape) > 1:
+            side = self._side(shape)
             with open_image(path) as image:
                 width, height = (math.ceil(length * self.least_side / side) for length in image.size)
                 if image.draft(None, (width, height)):
                     return Photo(photo_from_pil(image, self.format), shape, path)
         pixels = read_photo(path, self.format)
         return Photo(pixels, shape_of(pixels))
+
+    def _side(self, shape: Shape) -> int:
+        return min(shape) if self.both_sides else max(shape)
 
     def _from_array(self, array: NDArray[Any], usual_axis: int) -> Tensor:
         """`usual_axis` is where the array's library keeps the channels. The other end is tried too."""

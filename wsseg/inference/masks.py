@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wsseg.inference.views import STRIP_VALUES, Shape
+from wsseg.inference.views import STRIP_VALUES, Shape, shape_of
 
 
 def contenders(maps: Tensor, threshold: float, at_least_one: bool = False) -> Tensor:
@@ -31,22 +31,24 @@ def label_planes(planes: Tensor, classes: Tensor | None, threshold: float) -> tu
 
 
 def label_pixels(maps: Tensor, shape: Shape, threshold: float) -> Tensor:
-    """Upsample `maps` (C, h, w) to `shape` and give each pixel its likeliest class.
+    """Upsample `maps` (..., C, h, w) to `shape` and give each pixel its likeliest class.
 
     Returns:
-        uint8 (2, H, W) on the maps' device: the mask, and its objects' probability times 255.
+        uint8 (..., 2, H, W) on the maps' device: the mask, and its objects' probability times 255.
     """
-    height, width = shape
-    labelled = torch.zeros((2, height, width), dtype=torch.uint8, device=maps.device)
     # At the maps' own size, a GPU reads all planes in less time than choosing some takes.
-    classes = None if maps.is_cuda and maps.shape[1:] == shape else contenders(maps[None], threshold)
-    planes = maps if classes is None else maps[classes]
-    if len(planes):
-        rows = max(1, STRIP_VALUES // (len(planes) * width))
-        for top in range(0, height, rows):
-            bottom = min(top + rows, height)
-            mask, best = label_planes(upsampled_rows(planes, shape, top, bottom), classes, threshold)
-            labelled[0, top:bottom], labelled[1, top:bottom] = mask, best.mul_(255).round_()
+    if maps.is_cuda and shape_of(maps) == shape:
+        mask, best = label_planes(maps, None, threshold)
+        return torch.stack([mask, best.mul_(255).round_().byte()], dim=-3)
+    height, width = shape
+    labelled = torch.zeros((*maps.shape[:-3], 2, height, width), dtype=torch.uint8, device=maps.device)
+    for own, out in zip(maps.reshape(-1, *maps.shape[-3:]), labelled.view(-1, 2, *shape), strict=True):
+        if len(classes := contenders(own[None], threshold)):
+            planes, rows = own[classes], max(1, STRIP_VALUES // (len(classes) * width))
+            for top in range(0, height, rows):
+                bottom = min(top + rows, height)
+                mask, best = label_planes(upsampled_rows(planes, shape, top, bottom), classes, threshold)
+                out[0, top:bottom], out[1, top:bottom] = mask, best.mul_(255).round_()
     return labelled
 
 

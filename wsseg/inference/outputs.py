@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +18,9 @@ from wsseg.data.photos import read_quietly
 from wsseg.inference.overlay import draw_overlay
 from wsseg.inference.photo_files import PREDICTIONS, TABLE, PhotoFile
 from wsseg.inference.predictor import ranked
-from wsseg.inference.regions import Box, Regions, absorb_specks, boxes_of, class_regions
+from wsseg.inference.regions import Box, absorb_specks, measure
 from wsseg.inference.settings import InferenceSettings
-from wsseg.inference.spreadsheet import write_csv
+from wsseg.inference.spreadsheet import csv_lines, write_csv
 
 _MAX_JPEG_SIDE = 50_000  # the format ends at 65,500, and the legend needs room
 
@@ -30,9 +30,12 @@ class Written(NamedTuple):
 
     file: PhotoFile
     shape: tuple[int, int]
-    tags: dict[str, float]
-    boxes: list[Box]
-    sizes: dict[str, tuple[int, int]]  # of each class in the mask: its pixels, and its regions
+    entry: str  # its part of predictions.json
+    rows: str  # and of predictions.csv
+
+    @property
+    def boxes(self) -> list[Box]:
+        return [Box(**box) for box in json.loads(self.entry)["boxes"]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,22 +58,35 @@ class ImageWriter:
             picture = draw_overlay(read_quietly(file.path, self.pixels), mask, self.classes, _MAX_JPEG_SIDE)
             with replacing(self.out / file.overlay) as draft:
                 picture.save(draft, "JPEG", quality=90)
-        sizes = {}
-
-        def measured() -> Iterator[Regions]:
-            for regions in class_regions(mask):
-                sizes[self.classes[regions.value - 1]] = int(regions.areas.sum()), len(regions.areas)
-                yield regions
-
-        boxes = boxes_of(measured(), confidence, self.classes, self.settings.view_area(shape))
-        return Written(file, shape, ranked(self.classes, tags), boxes, sizes)
+        regions = measure(mask, confidence)
+        boxes = regions.boxes(self.classes, self.settings.view_area(shape))
+        rounded = {name: round(probability, 4) for name, probability in ranked(self.classes, tags).items()}
+        entry = {
+            "image": file.name,
+            "width": shape[1],
+            "height": shape[0],
+            "mask": file.mask,
+            "overlay": file.overlay if self.overlays else None,
+            "tags": rounded,
+            "boxes": [{**box._asdict(), "score": round(box.score, 4)} for box in boxes],
+        }
+        areas, counts = (
+            np.bincount(regions.values - 1, weights, len(self.classes)).astype(np.int64).tolist()
+            for weights in (regions.areas, None)
+        )
+        rows = (
+            (file.name, name, rounded[name], *size)
+            for name, *size in zip(self.classes, areas, counts, strict=True)
+        )
+        return Written(file, shape, json.dumps(entry), csv_lines(rows))
 
 
 class Results:
     """Collects what the two tables hold. As a context, it writes them however the run ends."""
 
-    def __init__(self, writer: ImageWriter) -> None:
+    def __init__(self, writer: ImageWriter, files: Sequence[PhotoFile]) -> None:
         self.out, self.classes, self._writer = writer.out, writer.classes, writer
+        self._places = {file.name: place for place, file in enumerate(files)}
         self.images: list[Written] = []
         self.failures: dict[str, str] = {}
 
@@ -79,35 +95,22 @@ class Results:
         return self
 
     def __exit__(self, fault: type[BaseException] | None, *_: object) -> None:
-        self._write_csv()
+        self.images.sort(key=lambda image: self._places[image.file.name])
+        rows = "".join(image.rows for image in self.images)
+        write_csv(self.out / TABLE, ("image", "class", "probability", "area", "regions"), rows)
         self._write_json(complete=fault is None)
 
     def _write_json(self, complete: bool) -> None:
-        content = {
-            "classes": self.classes,
-            "settings": self._writer.settings.as_dict(),
-            "photos": [self._entry(image) for image in self.images],
-            "failed": [{"image": name, "error": error} for name, error in self.failures.items()],
-            "complete": complete,
-        }
-        text = json.dumps(content).replace('{"image": ', '\n{"image": ')  # a line for each image
-        write_atomically(self.out / PREDICTIONS, f"{text}\n".encode())
+        def listed(entries: Iterable[str]) -> str:
+            return "[" + ", ".join(f"\n{entry}" for entry in entries) + "]"  # a line for each image
 
-    def _entry(self, image: Written) -> dict[str, Any]:
-        return {
-            "image": image.file.name,
-            "width": image.shape[1],
-            "height": image.shape[0],
-            "mask": image.file.mask,
-            "overlay": image.file.overlay if self._writer.overlays else None,
-            "tags": {name: round(probability, 4) for name, probability in image.tags.items()},
-            "boxes": [{**box._asdict(), "score": round(box.score, 4)} for box in image.boxes],
+        failed = (json.dumps({"image": name, "error": error}) for name, error in self.failures.items())
+        parts = {
+            "classes": json.dumps(self.classes),
+            "settings": json.dumps(self._writer.settings.as_dict()),
+            "photos": listed(image.entry for image in self.images),
+            "failed": listed(failed),
+            "complete": json.dumps(complete),
         }
-
-    def _write_csv(self) -> None:
-        rows = (
-            (image.file.name, name, round(image.tags[name], 4), *image.sizes.get(name, (0, 0)))
-            for image in self.images
-            for name in self.classes
-        )
-        write_csv(self.out / TABLE, ("image", "class", "probability", "area", "regions"), rows)
+        text = ", ".join(f'"{key}": {value}' for key, value in parts.items())
+        write_atomically(self.out / PREDICTIONS, f"{{{text}}}\n".encode())

@@ -23,18 +23,22 @@ from torch import Tensor
 
 from wsseg.data import PixelFormat, read_photo
 from wsseg.inference import sam, tiles
-from wsseg.inference.batches import look_at
+from wsseg.inference.batches import Seen, look_at, look_in_order
 from wsseg.inference.images import ImageLike, Photo, Reader
-from wsseg.inference.masks import contenders, label_pixels
+from wsseg.inference.masks import label_pixels
 from wsseg.inference.overlay import draw_overlay
 from wsseg.inference.pipeline import Pipeline
 from wsseg.inference.prediction import Extras, Prediction
 from wsseg.inference.regions import absorb_specks, find_boxes
 from wsseg.inference.settings import MIN_TILE, InferenceSettings
-from wsseg.inference.views import WORKING_SIDE, Shape, resize_photo, shape_of, working_shape
+from wsseg.inference.transfers import Download
+from wsseg.inference.views import WORKING_SIDE, Shape, resize_photos, shape_of, working_shape
+from wsseg.inference.workers import in_order
 from wsseg.models import Network
 
 _READ_AHEAD = 64  # files, for a GPU
+_DOWNLOADS_AHEAD = 64
+_ROUNDING = 1e-4  # by which upsampling may lift a probability
 _DECODED_MARGIN = 1.5  # a JPEG keeps this many times the pixels, a side, that any step looks at
 _FAR_LARGER = 3  # than the training images
 _FAR_LARGER_THAN_SIZE = 8  # where their size is not known
@@ -47,6 +51,15 @@ class Labelled(NamedTuple):
     confidence: Tensor  # uint8 (H, W): on objects, their probability times 255
     maps: Tensor  # float32 (C, h, w), at the image's `working_shape`
     tags: Tensor  # float32 (C,)
+
+
+class Finished(NamedTuple):
+    """One image's result as arrays, without its maps. Its specks are not yet absorbed."""
+
+    number: int  # the image's place in the stream
+    mask: NDArray[np.uint8]  # (H, W)
+    confidence: NDArray[np.uint8]  # (H, W)
+    tags: NDArray[np.float32]  # (C,)
 
 
 class Predictor:
@@ -86,7 +99,7 @@ class Predictor:
         Example:
             >>> mask = wsseg.load("runs/pets").predict("cat.jpg").mask  # uint8 (H, W)
         """
-        [prediction] = self._predictions([self._reader.read(image)])
+        [prediction] = self._predictions([self.reader.read(image)])
         return prediction
 
     def predict_many(self, images: Iterable[ImageLike]) -> Iterator[Prediction]:
@@ -122,9 +135,9 @@ class Predictor:
         other.settings = dataclasses.replace(self.settings, **changes)
         return other
 
-    def read(self, images: Iterable[ImageLike]) -> Iterator[Photo | Exception]:
+    def read(self, images: Iterable[ImageLike | Photo]) -> Iterator[Photo | Exception]:
         """Each image as this model reads it, or the error that says why it cannot be read."""
-        return self._reader.read_ahead(images, _READ_AHEAD if self.device.type == "cuda" else 2)
+        return self.reader.read_ahead(images, _READ_AHEAD if self.device.type == "cuda" else 2)
 
     def label(
         self, photos: Iterable[Tensor | Photo], all_maps: bool = False, clean: bool = True
@@ -135,28 +148,60 @@ class Predictor:
         the image is tiled. `clean=False` leaves `min_region` to the caller, who may have workers for it.
         """
         settings = self.settings
-        shapes: deque[Shape] = deque()
-
-        def pixels() -> Iterator[Tensor]:
-            for photo in photos:
-                shapes.append(shape_of(photo) if isinstance(photo, Tensor) else photo.shape)
-                self._warn_if_shrunk(max(shapes[-1]))
-                yield photo if isinstance(photo, Tensor) else photo.pixels
+        shapes: dict[int, Shape] = {}
+        pixels, turns = self._pixels(photos, shapes), map(shapes.pop, itertools.count())
 
         def whole(maps: Tensor, shown: Tensor, tags: Tensor) -> Labelled:
-            mask, confidence = label_pixels(shown, shapes.popleft(), settings.cutoff)
+            mask, confidence = label_pixels(shown, next(turns), settings.cutoff)
             return Labelled(mask, confidence, maps, tags)
 
         def tiled(photo: Tensor) -> Labelled:
-            shape = shapes.popleft()
+            shape = next(turns)
             small = working_shape(shape, settings.size)
             return Labelled(*tiles.label_pieces(self._blend(photo), shape, small, settings.cutoff))
 
-        found = (
-            map(tiled, pixels()) if settings.tile else itertools.starmap(whole, self._see(pixels(), all_maps))
-        )
+        found = map(tiled, pixels) if settings.tile else itertools.starmap(whole, self._see(pixels, all_maps))
         for result in found:
             yield result._replace(mask=self._cleaned(result.mask)) if clean else result
+
+    def finish(self, photos: Iterable[Tensor | Photo]) -> Iterator[Finished]:
+        """The masks of `label(photos, clean=False)` in any order, which lets a GPU work without a pause."""
+        if self.settings.tile or self.settings.sharpen:
+            for number, found in enumerate(self.label(photos, clean=False)):
+                yield Finished(
+                    number, *(each.cpu().numpy() for each in (found.mask, found.confidence, found.tags))
+                )
+            return
+        pipeline, cutoff = Pipeline(self.network, self.settings), self.settings.cutoff
+        shapes: dict[int, Shape] = {}
+
+        def summary(batch: Seen) -> tuple[Download[Seen], int]:
+            """The tags, and bounds on the maps' peaks, which tell early how many planes need refining."""
+            peaks = pipeline.average([scale.amax(dim=(3, 4), keepdim=True) for scale in batch.logits], (1, 1))
+            return Download(
+                batch, torch.stack([batch.tags, pipeline.filter(peaks, batch.tags).flatten(1)])
+            ), 0
+
+        def downloads() -> Iterator[tuple[Download[list[tuple[int, NDArray[np.float32]]]], int]]:
+            batches = look_at(pipeline, len(self.classes), self._pixels(photos, shapes), self.device)
+            for batch, summed_up in in_order(map(summary, batches), 1):  # the next batch is queued meanwhile
+                tags, peaks = (
+                    dict(zip(batch.numbers, rows, strict=True)) for rows in summed_up.numpy().copy()
+                )
+                for seen in batch.parts():
+                    most = max(
+                        np.count_nonzero(peaks[number] > cutoff - _ROUNDING) for number in seen.numbers
+                    )
+                    maps, start = self._maps(pipeline, seen, most=int(most)), 0
+                    # JPEGs that were reduced to one shape may have had several.
+                    for shape, alike in itertools.groupby(seen.numbers, shapes.pop):
+                        notes = [(number, tags[number]) for number in alike]
+                        labelled = label_pixels(maps[start : (start := start + len(notes))], shape, cutoff)
+                        yield Download(notes, labelled), len(notes) * math.prod(shape)
+
+        for notes, labelled in in_order(downloads(), _DOWNLOADS_AHEAD):
+            for (number, tags), (mask, confidence) in zip(notes, labelled.numpy(), strict=True):
+                yield Finished(number, mask, confidence, tags)
 
     def stream(self, photos: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         """For each uint8 photo (3, H, W), in order: its maps (C, h, w) and tag probabilities (C,).
@@ -177,7 +222,7 @@ class Predictor:
         return self._cleaned(label_pixels(maps, (shape[0], shape[1]), self.settings.cutoff)[0])
 
     @property
-    def _reader(self) -> Reader:
+    def reader(self) -> Reader:
         settings = self.settings
         if settings.tile or self.pixels.legacy:
             return Reader(self.pixels)
@@ -191,16 +236,41 @@ class Predictor:
     ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """For each photo or window, seen whole: `label`'s maps, the maps that make its mask, and its tags."""
         settings, pipeline = self.settings, Pipeline(self.network, self.settings)
-        for photo, logits, tags in look_at(pipeline, len(self.classes), photos, self.device):
-            maps = pipeline.average(logits, shape_of(photo))
-            maps = maps if all_maps else pipeline.filter(maps, tags)
-            if settings.refines and len(classes := contenders(maps, settings.cutoff)):
-                guide = resize_photo(photo, shape_of(maps), maps.device)
-                maps[:, classes] = pipeline.refine(maps[:, classes], guide[None])
-            shown = pipeline.filter(maps[0], tags) if all_maps else maps[0]
+        for seen in look_in_order(pipeline, len(self.classes), photos, self.device):
+            maps, tags = self._maps(pipeline, seen, all_maps)[0], seen.tags[0]
+            shown = pipeline.filter(maps, tags) if all_maps else maps
             if settings.sharpen:
-                shown = sam.sharpen(photo, shown, settings.cutoff)
-            yield maps[0] if all_maps else shown, shown, tags
+                shown = sam.sharpen(seen.stacks[0][0], shown, settings.cutoff)
+            yield maps if all_maps else shown, shown, tags
+
+    def _maps(
+        self, pipeline: Pipeline, seen: Seen, all_maps: bool = False, most: int | None = None
+    ) -> Tensor:
+        """One stack's maps (N, C, h, w). Only planes that pass the threshold need refining.
+
+        `most` bounds their number in a photo. Counting them here means waiting for the GPU.
+        """
+        [photos] = seen.stacks
+        maps = pipeline.average(seen.logits, shape_of(photos))
+        maps = maps if all_maps else pipeline.filter(maps, seen.tags)
+        if self.settings.refines and most != 0:
+            peaks = maps.amax(dim=(2, 3))
+            if most := most or int((peaks > self.settings.cutoff).sum(dim=1).max()):
+                planes = (
+                    torch.arange(len(maps), device=maps.device)[:, None],
+                    peaks.topk(most).indices.sort().values,
+                )
+                maps[planes] = pipeline.refine(
+                    maps[planes], resize_photos(photos, shape_of(maps), maps.device)
+                )
+        return maps
+
+    def _pixels(self, photos: Iterable[Tensor | Photo], shapes: dict[int, Shape]) -> Iterator[Tensor]:
+        """Each image's pixels. Its own shape goes into `shapes`, under its number."""
+        for number, photo in enumerate(photos):
+            shapes[number] = shape_of(photo) if isinstance(photo, Tensor) else photo.shape
+            self._warn_if_shrunk(max(shapes[number]))
+            yield photo if isinstance(photo, Tensor) else photo.pixels
 
     def _blend(self, photo: Tensor) -> Iterator[tiles.Piece]:
         tile, whole = self.settings.tile, self.with_settings(tile=None)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import ndimage
+from scipy import ndimage, sparse
+from scipy.sparse import csgraph
 
 from wsseg.data.masks import IGNORED, distinct_values
 
@@ -44,26 +45,20 @@ class Regions(NamedTuple):
     def corner(self) -> tuple[int, int]:
         return self.window[1].start, self.window[0].start
 
-    def crops(self, least: float = 0) -> Iterator[tuple[NDArray[np.bool_], tuple[int, int, int, int]]]:
-        """Each region of at least `least` pixels: where it lies in its box, and that box's x0, y0, x1, y1."""
+    def crops(self) -> Iterator[tuple[NDArray[np.bool_], tuple[int, int, int, int]]]:
+        """Each region: where it lies in its box, and that box's x0, y0, x1, y1."""
         (left, top), (height, width) = self.corner, self.numbers.shape
         # A class's only region fills its window.
         extents = [np.s_[0:height, 0:width]] if len(self.areas) == 1 else ndimage.find_objects(self.numbers)
-        for index in np.flatnonzero(self.areas >= least):
-            rows, columns = extents[index]
+        for number, (rows, columns) in enumerate(extents, 1):
             corners = left + columns.start, top + rows.start, left + columns.stop, top + rows.stop
-            yield self.numbers[rows, columns] == index + 1, corners
+            yield self.numbers[rows, columns] == number, corners
 
 
 def class_regions(mask: NDArray[np.uint8]) -> Iterator[Regions]:
     """The regions of each class in `mask` (H, W), one class at a time."""
     for value, window in _windows(mask):
         yield _labelled(mask, value, window)
-
-
-def count_regions(mask: NDArray[np.uint8]) -> int:
-    """Of all classes in `mask` (H, W)."""
-    return sum(ndimage.label(mask[window] == value, _CORNERS_TOUCH)[1] for value, window in _windows(mask))
 
 
 def _windows(mask: NDArray[np.uint8]) -> Iterator[tuple[int, Window]]:
@@ -74,31 +69,74 @@ def _windows(mask: NDArray[np.uint8]) -> Iterator[tuple[int, Window]]:
         yield value, np.s_[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
 
 
+class Measures(NamedTuple):
+    """The R 8-connected regions of all classes in a mask, by class and then by their first pixel."""
+
+    values: NDArray[np.int64]  # (R,)
+    areas: NDArray[np.int64]  # (R,)
+    masses: NDArray[np.int64]  # (R,): their sums of confidence
+    corners: NDArray[np.int64]  # (R, 4): x0, y0, x1, y1
+
+    def boxes(self, classes: Sequence[str], view_area: int) -> list[Box]:
+        """The region with the most probability first. Specks are measured against `view_area`."""
+        order = np.lexsort((self.corners[:, 0], self.corners[:, 1], -self.masses))
+        order = order[self.areas[order] >= MIN_REGION_SHARE * view_area][:MAX_BOXES]
+        return [
+            Box(classes[value - 1], mass / (255 * area), *corners)
+            for value, area, mass, corners in zip(*(column[order].tolist() for column in self), strict=True)
+        ]
+
+
 def find_boxes(
     mask: NDArray[np.uint8],
     confidence: NDArray[np.uint8],
     classes: Sequence[str],
     view_area: int | None = None,
 ) -> list[Box]:
-    """Boxes of the regions of `mask` (H, W), the region with the most probability first.
-
-    `confidence` (H, W) is each pixel's probability times 255. Specks are measured against `view_area`,
-    or the whole mask.
-    """
-    return boxes_of(class_regions(mask), confidence, classes, view_area or mask.size)
+    """Boxes of the regions of `mask` (H, W). `confidence` (H, W) is each pixel's probability times 255."""
+    return measure(mask, confidence).boxes(classes, view_area or mask.size)
 
 
-def boxes_of(
-    found: Iterable[Regions], confidence: NDArray[np.uint8], classes: Sequence[str], view_area: int
-) -> list[Box]:
-    boxes = []
-    for regions in found:
-        for inside, (x0, y0, x1, y1) in regions.crops(MIN_REGION_SHARE * view_area):
-            values = confidence[y0:y1, x0:x1][inside]
-            mass = int(values.sum(dtype=np.int64))
-            boxes.append((mass, Box(classes[regions.value - 1], mass / (255 * len(values)), x0, y0, x1, y1)))
-    boxes.sort(key=lambda entry: (-entry[0], entry[1].y0, entry[1].x0))
-    return [box for _, box in boxes[:MAX_BOXES]]
+def count_regions(mask: NDArray[np.uint8]) -> int:
+    """Of all classes in `mask` (H, W)."""
+    return len(measure(mask, mask).values)
+
+
+def measure(mask: NDArray[np.uint8], confidence: NDArray[np.uint8]) -> Measures:
+    """Joins runs of pixels, which are few. Labelling the pixels of each class takes several times as long."""
+    height, width = mask.shape
+    rows = max(1, _STRIP_PIXELS // width)  # sums widen to 64 bits
+    runs = np.hstack([_runs(mask, confidence, top, top + rows) for top in range(0, height, rows)])
+    values, y, x, lengths, masses = runs[:, runs[0].argsort(kind="stable")]
+
+    # On one line, with gaps between rows and classes, the runs that touch a run from above lie together.
+    row = width + 1
+    starts = (values * (height + 1) + y) * row + x
+    first = np.searchsorted(starts + lengths, starts - row)
+    counts = np.searchsorted(starts, starts + lengths - row, side="right") - first
+    offsets = np.append(0, counts.cumsum())
+    above = np.arange(offsets[-1]) + np.repeat(first - offsets[:-1], counts)
+    touching = sparse.csr_array((np.ones(len(above)), above, offsets), (len(starts), len(starts)))
+    regions = csgraph.connected_components(touching, directed=False)[1]
+
+    order = regions.argsort(kind="stable")
+    heads = np.flatnonzero(np.diff(regions[order], prepend=-1))
+    lows = np.minimum.reduceat(np.stack([values, x, y])[:, order], heads, axis=1)
+    highs = np.maximum.reduceat(np.stack([x + lengths, y + 1])[:, order], heads, axis=1)
+    areas, masses = np.add.reduceat(np.stack([lengths, masses])[:, order], heads, axis=1)
+    return Measures(lows[0], areas, masses, np.vstack([lows[1:], highs]).T)
+
+
+def _runs(mask: NDArray[np.uint8], confidence: NDArray[np.uint8], top: int, bottom: int) -> NDArray[np.int64]:
+    """(5, N): the value, y, x, length and sum of confidence of each run of a class in these rows."""
+    strip = mask[top:bottom]
+    is_start = np.ones(strip.shape, bool)
+    np.not_equal(strip[:, 1:], strip[:, :-1], out=is_start[:, 1:])
+    starts = np.flatnonzero(is_start)
+    y, x = np.divmod(starts, strip.shape[1])
+    masses = np.add.reduceat(confidence[top:bottom].ravel(), starts, dtype=np.int64)
+    runs = np.stack([values := strip[y, x], y + top, x, np.diff(starts, append=strip.size), masses])
+    return runs[:, (values > 0) & (values < IGNORED)]
 
 
 def absorb_specks(mask: NDArray[np.uint8], least: float) -> NDArray[np.uint8]:

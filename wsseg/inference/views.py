@@ -57,21 +57,26 @@ def working_shape(photo_shape: Shape, size: int) -> Shape:
 
 def resize_photo(photo: Tensor, shape: Shape, device: torch.device) -> Tensor:
     """uint8 (3, H, W) on any device -> float32 (3, *shape) in [0, 1] on `device`, antialiased."""
-    _, height, width = photo.shape
+    return resize_photos(photo[None], shape, device)[0]
+
+
+def resize_photos(photos: Tensor, shape: Shape, device: torch.device) -> Tensor:
+    """As `resize_photo`, for a stack (N, 3, H, W)."""
+    height, width = shape_of(photos)
     steep = max(height / shape[0], width / shape[1]) > _MAX_GPU_REDUCTION
     worker = torch.device("cpu") if steep else device
 
     def as_float(pixels: Tensor) -> Tensor:
-        return pixels[None].to(worker).to(torch.float32, memory_format=torch.contiguous_format)
+        return pixels.to(worker).to(torch.float32, memory_format=torch.contiguous_format)
 
-    if photo.numel() <= STRIP_VALUES:
-        pixels = as_float(photo)
+    if 3 * height * width <= STRIP_VALUES:
+        pixels = as_float(photos)
     else:
         # The filter is separable, so narrowing strip by strip gives the result of one big resize.
-        strips = photo.split(max(1, STRIP_VALUES // (3 * width)), dim=1)
+        strips = photos.split(max(1, STRIP_VALUES // (3 * width)), dim=2)
         narrow = min(width, shape[1])
-        pixels = torch.cat([resize(as_float(strip), (strip.shape[1], narrow)) for strip in strips], dim=2)
-    return resize(pixels, shape)[0].div_(255).to(device)
+        pixels = torch.cat([resize(as_float(strip), (strip.shape[2], narrow)) for strip in strips], dim=2)
+    return resize(pixels, shape).div_(255).to(device)
 
 
 def resize(pixels: Tensor, shape: Shape) -> Tensor:

@@ -9,37 +9,35 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Protocol, TypeVar
 
 import torch
 
-_MAX_WORKERS = 8  # more threads only queue for the interpreter's lock
+_MAX_THREADS = 8  # more only queue for the interpreter's lock
 _MAX_PENDING_PIXELS = 2**26
 
-Result = TypeVar("Result")
+Result = TypeVar("Result", covariant=True)
+
+
+class Pending(Protocol[Result]):
+    def done(self) -> bool: ...
+    def result(self) -> Result: ...
 
 
 @contextlib.contextmanager
-def pool(fork: bool = False) -> Iterator[Executor]:
-    """Threads, or forked processes, which must come before any thread and cannot take CUDA tensors."""
-    count = min(_MAX_WORKERS, os.cpu_count() or 1)
-    workers: Executor
-    if fork:  # a fresh process would spend seconds importing torch
-        workers = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), serve_parent)
-        workers.submit(os.getpid)  # the first task starts them all
-    else:
-        workers = ThreadPoolExecutor(count)
+def pool() -> Iterator[Executor]:
+    threads = ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1))
     try:
-        yield workers
+        yield threads
     finally:
-        workers.shutdown(cancel_futures=True)
+        threads.shutdown(cancel_futures=True)
 
 
-def in_order(tasks: Iterable[tuple[Future[Result], int]], ahead: int) -> Iterator[Result]:
+def in_order(tasks: Iterable[tuple[Pending[Result], int]], ahead: int) -> Iterator[Result]:
     """The results of tasks that are started lazily, and come with the number of pixels that they hold."""
-    pending: deque[tuple[Future[Result], int]] = deque()
+    pending: deque[tuple[Pending[Result], int]] = deque()
     held = 0
     for task in tasks:
         pending.append(task)
@@ -53,15 +51,15 @@ def in_order(tasks: Iterable[tuple[Future[Result], int]], ahead: int) -> Iterato
 
 def serve_parent() -> None:
     """In a forked process: leave signals to the parent, and end when it does, even if it is killed."""
+    parent = multiprocessing.parent_process()
 
-    def wait_and_exit(wait: Callable[[], None]) -> None:
-        wait()
+    def wait_and_exit() -> None:
+        assert parent is not None
+        parent.join()
         os._exit(1)
 
     gc.freeze()  # collecting the parent's garbage could free a CUDA tensor
     torch.set_num_threads(1)  # the parent's OpenMP threads did not survive the fork
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    threading.Thread(target=wait_and_exit, args=[parent.join], daemon=True).start()
+    threading.Thread(target=wait_and_exit, daemon=True).start()
