@@ -25,21 +25,35 @@ def translations() -> dict[Any, Callable[..., Value]]:
 
 
 def _refine_masks(image: Value, masks: Value, iterations: int, dilations: Sequence[int]) -> Value:
-    """`wsseg.ops.refine_masks`. Long sums are chains, so that a runtime need not hold all their terms."""
-    total = functools.partial(functools.reduce, op.Add)
+    """`wsseg.ops.refine_masks`. On a CPU, its time is that of moving the planes through memory."""
     offsets = [op.Sub(colour, image) for colour in _neighbours(image, dilations)]
     squares = [op.Mul(offset, offset) for offset in offsets]
-    count, drift = float(len(offsets)), total(offsets)
-    variance = op.Div(op.Relu(op.Sub(total(squares), op.Div(op.Mul(drift, drift), count))), count - 1)
+    count, drift = float(len(offsets)), _total(offsets)
+    variance = op.Div(op.Relu(op.Sub(_total(squares), op.Div(op.Mul(drift, drift), count))), count - 1)
     unit = op.Add(op.Mul(op.Sqrt(variance), 0.3), 1e-8)
     scale = op.Reciprocal(op.Mul(op.Mul(unit, unit), -3.0))
-    closeness = [op.ReduceSum(op.Mul(square, scale), [1]) for square in squares]
+    # A product sums the colours ten times as fast as onnxruntime's ReduceSum.
+    ones, plane = (
+        op.Unsqueeze(op.Constant(value_floats=[1.0] * 3), [0]),
+        op.Shape(op.Slice(image, [0], [1], [1])),
+    )
+    colours = [op.Reshape(op.Mul(square, scale), [0, 3, -1]) for square in squares]
+    closeness = [op.Reshape(op.MatMul(ones, each), plane) for each in colours]
     closest = functools.reduce(op.Max, closeness)
-    weights = [op.Exp(op.Sub(value, closest)) for value in closeness]
-    weight_sum = total(weights)
+    # Lower weights change no sum, and would lead to subnormal numbers, which many CPUs multiply slowly.
+    weights = [op.Exp(op.Max(op.Sub(value, closest), -30.0)) for value in closeness]
+    weight_sum = _total(weights)
     for _ in range(iterations):
-        masks = op.Div(total(map(op.Mul, weights, _neighbours(masks, dilations))), weight_sum)
+        masks = op.Div(_total(list(map(op.Mul, weights, _neighbours(masks, dilations)))), weight_sum)
     return masks
+
+
+def _total(terms: list[Value]) -> Value:
+    """A chain of sums, whose nodes follow all of the terms' nodes.
+
+    In that order, onnxruntime adds each term as soon as it has made it, while it is still in the cache.
+    """
+    return functools.reduce(op.Add, terms)
 
 
 def _neighbours(planes: Value, dilations: Sequence[int]) -> list[Value]:
