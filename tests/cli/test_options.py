@@ -153,7 +153,6 @@ def test_each_experiment_runs_on_its_layout(experiment):
     ]
     tiny = TINY_VIT[1:] if "dinov2" in experiment else ["model.name=resnet_tiny"]
     if "mobile" in experiment:
-        pytest.importorskip("timm")
         tiny = ["model.name=timm/test_efficientnet"]
     if experiment.endswith("taught"):
         main([*common, *TINY_VIT[1:], "experiment=voc_dinov2", "out=teacher"])

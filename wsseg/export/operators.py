@@ -33,10 +33,8 @@ def _refine_masks(image: Value, masks: Value, iterations: int, dilations: Sequen
     unit = op.Add(op.Mul(op.Sqrt(variance), 0.3), 1e-8)
     scale = op.Reciprocal(op.Mul(op.Mul(unit, unit), -3.0))
     # A product sums the colours ten times as fast as onnxruntime's ReduceSum.
-    ones, plane = (
-        op.Unsqueeze(op.Constant(value_floats=[1.0] * 3), [0]),
-        op.Shape(op.Slice(image, [0], [1], [1])),
-    )
+    ones = op.Unsqueeze(op.Constant(value_floats=[1.0] * 3), [0])
+    plane = op.Shape(op.Slice(image, [0], [1], [1]))
     colours = [op.Reshape(op.Mul(square, scale), [0, 3, -1]) for square in squares]
     closeness = [op.Reshape(op.MatMul(ones, each), plane) for each in colours]
     closest = functools.reduce(op.Max, closeness)
