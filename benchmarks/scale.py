@@ -1,5 +1,6 @@
-"""Training with the defaults on 1, 10 and 25 times a set, with 80 classes: speed, and memory."""
+"""Training with the defaults on 1, 10 and 25 times a set, with 80 classes, on a GPU capped at 8 GiB."""
 
+import contextlib
 import dataclasses
 import resource
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, Trainer
 
 from benchmarks.harness import Bench, Row
@@ -18,6 +20,7 @@ from wsseg.training.defaults import default_model
 
 IMAGES = 4_608
 CLASSES = 80
+GPU_BYTES = 8 * 2**30
 SMALL: Config = {
     "model.vit": "{hidden_size:32,num_hidden_layers:2,num_attention_heads:2}",
     "model.head_channels": 16,
@@ -54,7 +57,7 @@ class BlockWatch(Callback):
 def run(bench: Bench) -> Iterator[Row]:
     if bench.warm:
         return
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, _capped(bench):
         records, classes = jpegs(bench, Path(folder), IMAGES)
         speeds = []
         for times in (1, 10) if bench.small else (1, 10, 25):
@@ -80,6 +83,16 @@ def run(bench: Bench) -> Iterator[Row]:
             }
             name = f"Training {overrides['model']} on {len(images):,} images of {CLASSES} classes"
             yield Row(name, "steps/s", speeds[-1], notes=notes)
+
+
+@contextlib.contextmanager
+def _capped(bench: Bench) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        if bench.on_gpu:
+            total = torch.cuda.get_device_properties().total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, GPU_BYTES / total))
+            undo.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
+        yield
 
 
 def _repeated(records: Sequence[Record], times: int, num_classes: int) -> list[Record]:

@@ -9,3 +9,5 @@ kl_weight: 0.1
 cross_entropy_weight: 1.0
 dice_weight: 1.0
 mirror_below: 2000
+feature_dropout: 0.5
+mask_lr: 6.0e-3

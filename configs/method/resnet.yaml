@@ -33,6 +33,7 @@ zoom: [0.55, 1.15]  # random magnification of crops
 flip: true  # mirror photos at random; false where left and right differ
 mirror_below: 0  # frozen tokens are mirrored too, at twice the memory, in a set of fewer images than this
 colour_jitter: 0.3
+feature_dropout: 0.0  # the share of an image's feature channels that a step hides from the mask head
 
 tag_lr: 2.0e-3
 mask_lr: 2.0e-3

@@ -40,6 +40,7 @@ METHOD_CHANGES = {
     "kl_weight": 0,
     "cross_entropy_weight": 0,
     "dice_weight": 1,
+    "feature_dropout": 0.5,
     "refiners": "[]",
     "extra_losses": f"{{mine:{{_target_:{__name__}.SmallLogits}}}}",
     "mirror_below": 100,

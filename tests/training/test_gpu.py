@@ -38,7 +38,7 @@ VARIANTS = {
     "cam": [],
     "cpg": ["method.seeds=cpg"],
     "margin-topk": ["method.tag_loss=margin", "model.pooling=topk"],
-    "vit": TINY_VIT,
+    "vit": [*TINY_VIT, "method=dinov2"],
     "ensemble": [*TINY_VIT, "method=ensemble"],
     "tile": ["data.tile=24"],
 }

@@ -57,6 +57,7 @@ class Method:
     dice_weight: float = 0.0
     label_weight: float = 1.0
     mirror_below: int = 0
+    feature_dropout: float = 0.0
 
     @property
     def stretches(self) -> bool:
@@ -112,6 +113,8 @@ def _complaint(name: str, kind: object, value: Any) -> str | None:
         return "a whole number" if kind is int else "a number"
     if name in _FRACTIONS:
         return None if 0 <= value <= 1 else "from 0 to 1"
+    if name == "feature_dropout":
+        return None if 0 <= value < 1 else "at least 0 and under 1"
     if name in _POSITIVE:
         return None if value > 0 else "above 0"
     return None if value >= 0 else "0 or more"

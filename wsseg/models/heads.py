@@ -66,7 +66,7 @@ class MaskHead(nn.Module):
         self, channels: int, detail_channels: int, width: int, num_classes: int, layers: int = 0
     ) -> None:
         super().__init__()
-        channels *= 1 + layers
+        self.channels = channels = channels * (1 + layers)
         # An early layer's tokens are mostly their mean, and would have no say beside the last one's.
         self.balance = nn.BatchNorm2d(channels, affine=False) if layers else None
         narrow, detail_width = width // 4, width // 8
@@ -88,8 +88,8 @@ class MaskHead(nn.Module):
         self.classifier = nn.Conv2d(narrow, num_classes, 1)
         nn.init.constant_(self.classifier.bias, -2.0)  # type: ignore[arg-type]  # most pixels are not the class
 
-    def forward(self, features: Features, photos: Tensor) -> Tensor:
-        """-> mask logits (N, C, H / 4, W / 4)."""
+    def forward(self, features: Features, photos: Tensor, gains: Tensor | None = None) -> Tensor:
+        """-> mask logits (N, C, H / 4, W / 4). `gains` (N, `channels`) scale the features, for dropout."""
         if features.detail is None:
             # Patches need not be a multiple of 4 wide, and the masks must cover the whole photo.
             sides = [(side + MASK_STRIDE - 1) // MASK_STRIDE * MASK_STRIDE for side in photos.shape[2:]]
@@ -99,6 +99,8 @@ class MaskHead(nn.Module):
         context = features.deep
         if self.balance is not None and features.layers is not None:
             context = self.balance(torch.cat([features.layers, context], dim=1))
+        if gains is not None:
+            context = context * gains[:, :, None, None].to(context.dtype)
         context = self.context(context)
         with torch.autocast(context.device.type, enabled=False):  # autocast would widen this to float32
             context = F.interpolate(context, detail.shape[2:], mode="bilinear")

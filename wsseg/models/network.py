@@ -41,8 +41,8 @@ class Network(nn.Module):
     def encode(self, photos: Tensor) -> Features:
         return self.backbone(self._normalise(photos))
 
-    def segment(self, features: Features, photos: Tensor) -> Tensor:
-        return self.mask_head(features, self._normalise(photos) if features.detail is None else photos)
+    def segment(self, features: Features, photos: Tensor, gains: Tensor | None = None) -> Tensor:
+        return self.mask_head(features, self._normalise(photos) if features.detail is None else photos, gains)
 
     def _smooth(self, logits: Tensor, features: Features) -> Tensor:
         """Half the head's own probability, for the edges, and half that of places that look alike."""

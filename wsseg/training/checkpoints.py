@@ -20,7 +20,7 @@ from wsseg.models import Network, build_network, create_network
 from wsseg.models.architectures import MIDDLE
 from wsseg.models.defaults import backbone_family, default_model_config
 from wsseg.training.datamodule import DataFacts
-from wsseg.training.defaults import default_model
+from wsseg.training.defaults import FOR_SMALL_THINGS, default_model
 
 if TYPE_CHECKING:
     from wsseg.training.module import WeakSegmenter
@@ -129,7 +129,7 @@ def restore_entries(module: WeakSegmenter, checkpoint: dict[str, Any]) -> None:
     )
     if module.method.seeds == "ensemble":  # What they measured: a run in its last phase fits no seeds.
         module.network.spec["smoothing_steps"] = saved["network"].get("smoothing_steps", 0)
-        for key in ("min_region", "min_tag_probability"):
+        for key in ("min_region", *FOR_SMALL_THINGS):
             if module.inference.get(key) is None:
                 module.inference[key] = saved["inference"].get(key)
     own = module.state_dict()

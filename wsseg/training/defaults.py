@@ -31,10 +31,15 @@ RECIPES = {
 _MAGNIFICATION = {"dinov2": 1.25, "ensemble": 1.25}
 _INFERENCE: dict[str, dict[str, Any]] = {
     "dinov2": {"refine_iterations": 5, "min_tag_probability": 0.1},
-    "ensemble": {"refine_iterations": 3, "stretch": True},
+    # The lower scale is that of training: a fine pattern of one size can be lost at any other.
+    "ensemble": {"scales": [0.8, 1.0], "refine_iterations": 3, "stretch": True},
     "resnet": {"threshold": 0.4, "min_tag_probability": 0.2},
     "scratch": {"min_tag_probability": 0.1},
 }
+# What ensemble seeds choose between, once they have measured the classes. The tag head overlooks small
+# things, the mask head finds too little of them, and their outlines lie within a patch.
+FOR_SMALL_THINGS = {"min_tag_probability": 0.0, "threshold": 0.3, "refine_iterations": 3}
+FOR_LARGE_THINGS = {"min_tag_probability": 0.1, "threshold": 0.5, "refine_iterations": 1}
 
 
 def preset_names() -> list[str]:
@@ -95,7 +100,10 @@ def fill_defaults(config: dict[str, Any], family: str, num_images: int, on_gpu: 
     _fill(data, {"crop_size": recipe.crop_size, "batch_size": recipe.batch_size})
     steps = recipe.epochs * num_images // max(1, data["batch_size"]) // 100 * 100
     _fill(config["trainer"], {"max_steps": min(max(steps, recipe.least_steps), recipe.most_steps)})
-    _fill(config["inference"], default_inference(family, data["crop_size"], config["method"]))
+    inference = default_inference(family, data["crop_size"], config["method"])
+    if config["method"]["seeds"] == "ensemble":
+        inference |= dict.fromkeys(FOR_SMALL_THINGS)
+    _fill(config["inference"], inference)
 
 
 def _fill(section: dict[str, Any], values: Mapping[str, Any]) -> None:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from wsseg.training.datamodule import TaggedDataModule
     from wsseg.training.module import WeakSegmenter
 
+_DROPOUT_PATTERNS = 2048
+
 
 def _as_floats(canvases: Tensor) -> Tensor:
     return canvases.contiguous(memory_format=torch.channels_last) / 255
@@ -59,6 +61,11 @@ class Feed:
             data.plan_blocks(self._tables_by_phase(), module.schedule.end)
         self.sources = Sources(module.trainer, data, side, self.stretch)
         self.is_plain = data is None
+        self._gains = None
+        if share := module.method.feature_dropout:
+            shape, generator = (_DROPOUT_PATTERNS, network.mask_head.channels), torch.Generator()
+            kept = torch.rand(shape, generator=generator.manual_seed(0)) >= share
+            self._gains = (kept / (1 - share)).to(module.device)
         self.encode, self.segment = network.encode, network.segment
         if module.model_config.get("compile"):
             self.encode = torch.compile(network.encode, dynamic=False)
@@ -139,6 +146,10 @@ class Feed:
         images = images.contiguous(memory_format=torch.channels_last)
         with torch.set_grad_enabled(module.global_step >= module.schedule.backbone):
             return crop, images, self.encode(images)
+
+    def dropout(self, inputs: Batch) -> Tensor | None:
+        """Gains (N, D) on the mask head's features. They follow from the draws, so a resume repeats them."""
+        return None if self._gains is None else self._gains[(inputs["draws"][:, 7] * len(self._gains)).long()]
 
     def layers_of(self, batch: Batch) -> list[Tensor]:
         """The frozen tokens (N, h, w, D) of each of the backbone's layers, the deepest last."""

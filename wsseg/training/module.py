@@ -23,6 +23,7 @@ from wsseg.method.optimizer import build_optimizer
 from wsseg.method.parts import as_module, checked_loss
 from wsseg.method.pseudo_labels import Thresholds, default_refiners, default_seeds, make_pseudo_labels
 from wsseg.method.schedule import Schedule
+from wsseg.method.seeds.ensemble import EnsembleSeeds
 from wsseg.method.settings import Method
 from wsseg.method.targets import IGNORE
 from wsseg.method.teaching import as_winners
@@ -168,7 +169,9 @@ class WeakSegmenter(LightningModule):
         crop, images, features = self.feed.look(inputs)
         coarse_valid = crop.valid(features.deep.shape[2])
         class_logits, tag_logits = self.network.tag_head(features.deep, coarse_valid)
-        logits: Any = _planes(self.feed.segment(features, images)) if self.runs_mask_head else None
+        logits: Any = None
+        if self.runs_mask_head:
+            logits = _planes(self.feed.segment(features, images, self.feed.dropout(inputs)))
         valid = coarse_valid if logits is None else crop.valid(logits.shape[2])
         step = Step(
             images, tags, valid, features.deep, class_logits, logits,
@@ -199,6 +202,8 @@ class WeakSegmenter(LightningModule):
 
     def _snapshot_logits(self, step: Step) -> Tensor | None:
         if self.snapshot is None or self.global_step < self.schedule.switch:
+            return None
+        if isinstance(self.seeds, EnsembleSeeds) and not self.seeds.switches:
             return None
         tuned = self.global_step >= self.schedule.backbone
         features = self.snapshot.encode(step.images) if tuned else step.levels

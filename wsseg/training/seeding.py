@@ -12,7 +12,7 @@ from torch import Tensor
 from wsseg.data.augment import Crop
 from wsseg.evaluation.training_set import tag_matrix
 from wsseg.method.refiners import LevelByArea
-from wsseg.method.seeds.ensemble import SMALL, EnsembleSeeds
+from wsseg.method.seeds.ensemble import EnsembleSeeds
 from wsseg.method.seeds.evidence import Reducer, Sample, Tokens, draw_images
 from wsseg.method.seeds.labelled import Labelled
 from wsseg.method.targets import resize
@@ -20,6 +20,7 @@ from wsseg.models.defaults import read_option
 from wsseg.models.features import MASK_STRIDE
 from wsseg.training.batches import Batch
 from wsseg.training.cache import device_bytes
+from wsseg.training.defaults import FOR_LARGE_THINGS, FOR_SMALL_THINGS
 from wsseg.training.labels import known_pixels
 
 if TYPE_CHECKING:
@@ -74,13 +75,12 @@ def _adapt(module: WeakSegmenter, seeds: EnsembleSeeds) -> None:
     areas = seeds.areas[seeds.areas > 0]
     if not len(areas):
         return
-    # The tag head overlooks small things, and averaging over like places would dissolve them.
-    is_small = bool(areas.median() < SMALL)
-    if is_small and module.network.spec["smoothing_steps"] == _USUAL_SMOOTHING:
+    # Averaging over like places would dissolve small things.
+    if seeds.are_small and module.network.spec["smoothing_steps"] == _USUAL_SMOOTHING:
         module.network.spec["smoothing_steps"] = 0
     measured = {
         "min_region": round(float((_SPECK * areas.min()).clamp(*_SPECK_LIMITS)), 5),
-        "min_tag_probability": 0.0 if is_small else 0.1,
+        **(FOR_SMALL_THINGS if seeds.are_small else FOR_LARGE_THINGS),
     }
     module.inference |= {key: value for key, value in measured.items() if module.inference.get(key) is None}
 

@@ -17,7 +17,7 @@ from wsseg.method.targets import refine, resize, stretch, winners
 from wsseg.models import Features
 from wsseg.models.spreading import likeness, spread
 
-SMALL = 0.08  # of an image
+_SMALL = 0.08  # of an image
 
 
 class _Blend(NamedTuple):
@@ -55,6 +55,8 @@ class EnsembleSeeds(nn.Module):
     Attributes:
         weights: (candidates, C), after `fit`. The candidates are each blend's short walk, then each long one.
         areas: (C,), after `fit`: the median share that a class covers of the images with its tag.
+        are_small: after `fit`, whether the median class is small.
+        switches: after `fit`, whether any class gains by the switch.
     """
 
     replay_safe = True
@@ -104,7 +106,7 @@ class EnsembleSeeds(nn.Module):
         if background:
             every_tag = tags[rows].repeat(1, masks.shape[1])
             scores = learnability(sample.tokens.joint, rows, masks.flatten(1, 2), every_tag, generator)
-            is_small = bool(areas[0].nanmedian() < SMALL)
+            is_small = bool(areas[0].nanmedian() < _SMALL)
             scores, seen = scores.view(masks.shape[1:3]), tags[rows].amax(dim=0)
             self.weights = _weigh(scores, seen, is_small)
             if labelled is not None:
@@ -112,6 +114,8 @@ class EnsembleSeeds(nn.Module):
                 self.weights = _weigh(scores - _LABELS_SAY * misfits[:, None], seen, is_small)
         self._walks_far = self.weights[len(_BLENDS) :].sum(dim=0) > 0.5
         self.areas = (areas * self.weights.cpu()).sum(dim=0)
+        self.are_small = bool(self.areas[self.areas > 0].median() < _SMALL)
+        self.switches = bool(self._walks_far.any()) and not self.are_small
         if labelled is not None:
             few = torch.arange(len(labelled.tags), device=tags.device).split(_IMAGES_AT_ONCE)
             maps = torch.cat([self._refined(sample.tokens.rows(some), labelled.rows(some)) for some in few])

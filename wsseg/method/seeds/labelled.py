@@ -9,8 +9,10 @@ from torch import Tensor
 from wsseg.method.targets import IGNORE
 
 _DENSE = 0.5  # the labelled share of an image from which its mask shows outlines, unlike scribbles
-_BOX_FILL = (0.55, 0.8)  # the least and the most of its box that a thing is expected to cover
-_GAP_WEIGHT, _SPILL_WEIGHT = 0.05, 0.5  # beside cross-entropy and Dice
+# By whether there is a background. Without one, classes are stuff, such as roads, which fills any share.
+_BOX_FILL = {True: (0.55, 0.8), False: (0.0, 1.0)}  # the least and the most of its box that a class covers
+_GAP_WEIGHT = {True: 0.05, False: 0.3}  # beside cross-entropy and Dice
+_SPILL_WEIGHT = 0.5
 _IMPOSSIBLE = -1e4
 
 
@@ -68,23 +70,23 @@ def misfit(logits: Tensor, labelled: Labelled, background: bool, free_area: Tens
 
     outlined = is_possible & (is_marked | labelled.is_boxed[:, None, None, None])
     is_outlined = ~labelled.is_sparse[:, None, None, None]
-    outlines = _outline_misfit(
-        shares * (outlined | (known == 0)) * is_outlined, outlined & is_outlined, labelled.is_boxed
-    )
+    shares = shares * (outlined | (known == 0)) * is_outlined
+    outlines = _outline_misfit(shares, outlined & is_outlined, labelled.is_boxed, background)
     return (errors / counted.sum(dim=(1, 2)).clamp(min=1)).mean() + outlines
 
 
-def _outline_misfit(shares: Tensor, regions: Tensor, is_boxed: Tensor) -> Tensor:
+def _outline_misfit(shares: Tensor, regions: Tensor, is_boxed: Tensor, background: bool) -> Tensor:
     """Shares (L, C, S, S) should cover the regions, or much of a box, and touch every row and column."""
     inside, areas = shares * regions, regions.sum(dim=(2, 3))
     covered = inside.sum(dim=(2, 3))
-    least, most = (areas * torch.where(is_boxed[:, None], fill, 1.0) for fill in _BOX_FILL)
+    least, most = (areas * torch.where(is_boxed[:, None], fill, 1.0) for fill in _BOX_FILL[background])
     wanted = covered.detach().clamp(least, most)
     overlap = torch.minimum(covered, wanted).sum(dim=0)
     by_class = 1 - 2 * overlap / (shares.sum(dim=(0, 2, 3)) + wanted.sum(dim=0) + 1)
     for across in (2, 3):
         lines = regions.any(dim=across)
         gaps = -(inside.amax(dim=across) + 1e-4).log() * lines
-        by_class = by_class + _GAP_WEIGHT * gaps.sum(dim=(0, 2)) / lines.sum(dim=(0, 2)).clamp(min=1)
+        mean_gaps = gaps.sum(dim=(0, 2)) / lines.sum(dim=(0, 2)).clamp(min=1)
+        by_class = by_class + _GAP_WEIGHT[background] * mean_gaps
     shown = wanted.sum(dim=0) > 0
     return (by_class * shown).sum() / shown.sum().clamp(min=1)
