@@ -76,6 +76,18 @@ def test_a_class_with_no_labels_keeps_its_seeds(scene):
     assert torch.equal(maps[:, 1:] > 0.5, scene.seeds[FEW:] > 0.5) and not maps[:, 0].any()
 
 
+def test_without_a_background_a_thin_road_need_not_fill_its_box():
+    road = torch.eye(SIDE, dtype=torch.bool)[None, None]
+    wide = F.max_pool2d(road.float(), 7, 1, 3) > 0
+    boxes = torch.full((1, 2, SIDE, SIDE), IGNORE)
+    labelled = Labelled.of(torch.zeros(1, 3, SIDE, SIDE), torch.ones(1, 2), boxes, torch.tensor([True]))
+    thin, thick = (
+        misfit(8.0 * torch.cat([mask, ~mask], dim=1), labelled, False, torch.zeros(1, 2))
+        for mask in (road, wide)
+    )
+    assert abs(thin - thick) < 0.03
+
+
 def test_a_mask_beside_its_boxes_is_taken_whole(scene):
     few = scene.labelled("masks")
     both = Labelled.of(few.images, few.tags, few.known, torch.ones(FEW, dtype=torch.bool))

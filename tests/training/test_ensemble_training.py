@@ -123,6 +123,27 @@ def test_a_plain_loader_learns_too(root):
     assert covered_share(module, data, BLUE) < 0.05
 
 
+def test_dropout_hides_other_channels_of_each_image_and_only_in_training(root):
+    seen = []
+
+    def watch(_trainer, module):
+        module.network.mask_head.context.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+
+    callback = lightning.pytorch.callbacks.LambdaCallback(on_train_start=watch)
+    module = fit(data_of(root), 4, [callback])
+    hidden = (torch.cat(seen[:2]) == 0).all(dim=(2, 3))
+    assert 0.35 < hidden.float().mean() < 0.65 and len(hidden.unique(dim=0)) > 2
+    module.predictor().predict(torch.rand(3, 72, 72))
+    assert seen[-1].any(dim=(2, 3)).all()
+
+
+@pytest.mark.parametrize(("limit", "threshold"), [(1.0, 0.3), (0.0, 0.5)])
+def test_small_things_get_a_lower_threshold_unless_the_user_sets_one(root, monkeypatch, limit, threshold):
+    monkeypatch.setattr("wsseg.method.seeds.ensemble._SMALL", limit)
+    settings = fit(data_of(root), 1, inference={"refine_iterations": 7}).predictor().settings
+    assert (settings.threshold, settings.refine_iterations) == (threshold, 7)
+
+
 def test_ensemble_seeds_need_a_frozen_transformer():
     with pytest.raises(ValueError, match="frozen transformer"):
         wsseg.WeakSegmenter(["green"], "resnet_tiny", seeds="ensemble")

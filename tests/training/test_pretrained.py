@@ -14,9 +14,13 @@ CLASSES = ["checks", "stripes"]
 
 
 def write_patterned_discs(root, count):
-    """One disc or none on a cloudy background. Colours are random, so only the pattern tells the class."""
+    """One disc or none on a cloudy background. Colours are random, so only the pattern tells the class.
+
+    Each pattern has one width, so a model that is never tested at its training size would lose it.
+    """
     random = np.random.default_rng(0)
     y, x = np.mgrid[:SIDE, :SIDE]
+    patterns = [(x // 7 + y // 7) % 2, (x + y) // 6 % 2]
     rows = ["image,tags,split"]
     (root / "masks").mkdir(parents=True)
     for number in range(count):
@@ -25,8 +29,6 @@ def write_patterned_discs(root, count):
         value, is_val = number % 3, number < 9
         top, left = random.integers(50, SIDE - 50, 2)
         disc = (np.hypot(y - top, x - left) < random.integers(34, 48)) & (value > 0)
-        width = random.integers(5, 11)  # Patterns of one width would be strange at the larger test size.
-        patterns = [(x // width + y // width) % 2, (x + y) // width % 2]
         colours = random.integers(0, 70, (2, 3)) + [[0], [185]]
         image[disc] = colours[patterns[value - 1][disc]]
         Image.fromarray(image).save(root / f"{number}.png")
