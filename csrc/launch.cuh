@@ -62,7 +62,8 @@ bool aligned(const T*... pointers) {
 inline unsigned grid_for(int64_t blocks) { return unsigned(std::min<int64_t>(blocks, 1 << 30)); }
 
 // Launches and checks the launch. An empty grid is no work, and no error.
-template <typename... Parameters, typename... Arguments>
+// With kCooperative, all blocks run at once, and so may wait for each other.
+template <bool kCooperative = false, typename... Parameters, typename... Arguments>
 void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream,
             Arguments&&... arguments) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
@@ -74,6 +75,10 @@ void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_
   config.blockDim = block;
   config.dynamicSmemBytes = shared_bytes;
   config.stream = stream;
+  cudaLaunchAttribute cooperative = {cudaLaunchAttributeCooperative};
+  cooperative.val.cooperative = 1;
+  config.attrs = &cooperative;
+  config.numAttrs = kCooperative;
   check(cudaLaunchKernelEx(&config, kernel, static_cast<Parameters>(arguments)...));
 }
 

@@ -1,17 +1,20 @@
 // Mask refinement. wsseg/ops/refine.py says what it computes.
 // The planes in use are packed in groups of four, so that one load serves four sums. A thread keeps its
 // pixel's weights in registers for all of a photo's groups, and the L1 cache holds its tile's neighbours.
+// Photos whose threads all fit on the GPU at once keep the weights there through every iteration too.
+#include <cooperative_groups.h>
+
 #include "device.cuh"
 #include "launch.cuh"
 
 namespace wsseg {
 namespace {
 
-constexpr int kGroup = 4;
+constexpr int kGroup = 4;  // A last plane that would be alone in its group stays a plain plane.
 constexpr int kMostDilations = 16;
 constexpr int kUsualDilations = 6;  // Compiled apart: only a fixed count lets the weights stay in registers.
 constexpr int kThreads = 256;
-constexpr int kTileWidth = 16, kTileHeight = 16, kTilesAtOnce = 2;
+constexpr int kTileWidth = 16, kTileHeight = 16, kTilesAtOnce = 2, kMostHeldTiles = 3;
 constexpr int kTileThreads = kTileWidth * kTileHeight;
 
 struct Problem {
@@ -23,7 +26,8 @@ struct Problem {
 struct Order {
   int* row;
   int planes;
-  __device__ Order(int* table, int64_t photo, int planes) : row(table + photo * (2 * planes + 1)), planes(planes) {}
+  __host__ __device__ Order(int* table, int64_t photo, int planes)
+      : row(table + photo * (2 * planes + 1)), planes(planes) {}
   __device__ int& used() const { return row[0]; }
   __device__ int& plane_in(int slot) const { return row[1 + slot]; }
   __device__ int& in_use(int plane) const { return row[1 + planes + plane]; }
@@ -73,11 +77,12 @@ __global__ void __launch_bounds__(kThreads)
   const Order order(table, photo, problem.planes);
   const int used = order.used();
   masks += photo * problem.planes * problem.pixels + pixel;
-  packed += (photo * problem.groups * problem.pixels + pixel) * kGroup;
+  packed += photo * problem.groups * problem.pixels * kGroup;
   for (int first = blockIdx.y * kGroup; first < (kPack ? used : problem.planes); first += gridDim.y * kGroup) {
-    Acc<T>* group = packed + int64_t(first) * problem.pixels;
+    const bool is_tail = first + 1 == used;
+    Acc<T>* group = packed + int64_t(first) * problem.pixels + (is_tail ? pixel : pixel * kGroup);
     Vec<Acc<T>, kGroup> values = {};
-    if (!kPack && first < used) values = load<kGroup>(group);
+    if (!kPack && first < used) values = is_tail ? Vec<Acc<T>, kGroup>{*group} : load<kGroup>(group);
 #pragma unroll
     for (int i = 0; i < kGroup; ++i) {
       if (first + i >= (kPack ? used : problem.planes)) continue;
@@ -85,11 +90,12 @@ __global__ void __launch_bounds__(kThreads)
       if constexpr (kPack) values[i] = Acc<T>(value);
       else value = T(first + i < used ? values[i] : 0);
     }
-    if (kPack) store(group, values);
+    if (kPack && is_tail) *group = values[0];
+    if (kPack && !is_tail) store(group, values);
   }
 }
 
-// This thread's pixel. kDilations is their count, or 0 where only the problem knows it.
+// This thread's pixel, in a tile counted over all photos. kDilations is their count, or 0 if only the problem has it.
 template <int kDilations>
 struct Pixel {
   static constexpr int kMostNeighbours = 8 * (kDilations ? kDilations : kMostDilations);
@@ -97,8 +103,8 @@ struct Pixel {
   int64_t photo;
   int x, y;
 
-  __device__ Pixel(const Problem& problem) : problem(problem), photo(blockIdx.x / problem.tiles) {
-    const int tile = blockIdx.x % problem.tiles;
+  __device__ Pixel(const Problem& problem, unsigned index) : problem(problem), photo(index / problem.tiles) {
+    const int tile = index % problem.tiles;
     x = tile % problem.tiles_across * kTileWidth + threadIdx.x;
     y = tile / problem.tiles_across * kTileHeight + threadIdx.y;
   }
@@ -131,64 +137,130 @@ struct Pixel {
   }
 };
 
-// weights: (N, neighbours, H, W)
+// Reads the neighbours twice: registers that held them would not leave room for the weights.
 template <typename A, int kDilations>
-__global__ void __launch_bounds__(kTileThreads, kTilesAtOnce)
-    weigh_neighbours(const __grid_constant__ Problem problem, int* table, const A* __restrict__ image,
-                     A* __restrict__ weights) {
-  const Pixel<kDilations> pixel(problem);
-  if (!pixel.inside() || Order(table, pixel.photo, problem.planes).used() == 0) return;
-  const int count = pixel.neighbours();
-  A distances[pixel.kMostNeighbours], values[pixel.kMostNeighbours];
-  pixel.for_neighbours([&](int n) { distances[n] = 0; });
-  image += pixel.photo * 3 * problem.pixels;
+__device__ __forceinline__ void weigh(const Pixel<kDilations>& pixel, const A* __restrict__ image, A* weights) {
+  const int count = pixel.neighbours(), pixels = pixel.problem.pixels;
+  image += pixel.photo * 3 * pixels;
+  A sharpness[3];
 #pragma unroll 1
   for (int colour = 0; colour < 3; ++colour) {
-    const A own = image[colour * problem.pixels + pixel.offset()];
     // Moments about one of the neighbours, so that a flat patch has a variance of exactly 0.
-    A total = 0, squares = 0;
+    A origin = 0, total = 0, squares = 0;
     pixel.for_neighbours(colour, [&](int n, unsigned at) {
-      values[n] = image[at];
-      const A offset = values[n] - values[0];
+      if (n == 0) origin = image[at];
+      const A offset = image[at] - origin;
       total += offset;
       squares += offset * offset;
     });
     const A deviation = sqrt(fmax(squares - total * total / count, A(0)) / (count - 1));
-    const A sharpness = 1 / (A(0.3) * deviation + A(1e-8));
-    pixel.for_neighbours([&](int n) {
-      const A difference = (values[n] - own) * sharpness;
-      distances[n] += difference * difference;
+    sharpness[colour] = 1 / (A(0.3) * deviation + A(1e-8));
+  }
+  pixel.for_neighbours([&](int n) { weights[n] = 0; });  // Distances, at first.
+#pragma unroll 1
+  for (int colour = 0; colour < 3; ++colour) {
+    const A own = image[colour * pixels + pixel.offset()];
+    pixel.for_neighbours(colour, [&](int n, unsigned at) {
+      const A difference = (image[at] - own) * sharpness[colour];
+      weights[n] += difference * difference;
     });
   }
-  A nearest = distances[0], sum = 0;
-  pixel.for_neighbours([&](int n) { nearest = fmin(nearest, distances[n]); });
-  pixel.for_neighbours([&](int n) { sum += values[n] = fast_exp((nearest - distances[n]) * A(1. / 3)); });
+  A nearest = weights[0], sum = 0;
+  pixel.for_neighbours([&](int n) { nearest = fmin(nearest, weights[n]); });
+  pixel.for_neighbours([&](int n) { sum += weights[n] = fast_exp((nearest - weights[n]) * A(1. / 3)); });
   const A share = 1 / sum;
-  weights += pixel.photo * count * problem.pixels + pixel.offset();
-  pixel.for_neighbours([&](int n) { weights[int64_t(n) * problem.pixels] = values[n] * share; });
+  pixel.for_neighbours([&](int n) { weights[n] *= share; });
+}
+
+// One iteration for one pixel, whose photo starts at `group` in `in` and `out`.
+template <typename A, int kDilations>
+__device__ __forceinline__ void average(const Pixel<kDilations>& pixel, int group, int used, const A* weights,
+                                        const Vec<A, kGroup>* in, Vec<A, kGroup>* out) {
+  const int pixels = pixel.problem.pixels;
+#pragma unroll 1
+  for (; used > 1; used -= kGroup, ++group) {
+    constexpr int kInFlight = 4;  // Short of registers, the compiler would keep only two loads in flight.
+    Vec<A, kGroup> sums = {}, values[kInFlight];
+    pixel.for_neighbours(group, [&](int n, unsigned at) {
+      values[n % kInFlight] = in[at];
+      if ((n + 1) % kInFlight) return;
+#pragma unroll
+      for (int k = 0; k < kInFlight; ++k) {
+#pragma unroll
+        for (int i = 0; i < kGroup; ++i) sums[i] += weights[n + 1 - kInFlight + k] * values[k][i];
+      }
+    });
+    out[group * pixels + pixel.offset()] = sums;
+  }
+  if (used == 1) {
+    const A* last = in->values + int64_t(group) * pixels * (kGroup - 1);
+    A sum = 0;
+    pixel.for_neighbours(group, [&](int n, unsigned at) { sum += weights[n] * last[at]; });
+    reinterpret_cast<A*>(out + group * pixels)[pixel.offset()] = sum;
+  }
+}
+
+// all_weights: (N, neighbours, H, W)
+template <typename A, int kDilations>
+__global__ void __launch_bounds__(kTileThreads, kTilesAtOnce)
+    weigh_neighbours(const __grid_constant__ Problem problem, int* table, const A* __restrict__ image,
+                     A* __restrict__ all_weights) {
+  const Pixel<kDilations> pixel(problem, blockIdx.x);
+  if (!pixel.inside() || Order(table, pixel.photo, problem.planes).used() == 0) return;
+  A weights[pixel.kMostNeighbours];
+  weigh(pixel, image, weights);
+  all_weights += pixel.photo * pixel.neighbours() * problem.pixels + pixel.offset();
+  pixel.for_neighbours([&](int n) { all_weights[int64_t(n) * problem.pixels] = weights[n]; });
 }
 
 template <typename A, int kDilations>
 __global__ void __launch_bounds__(kTileThreads, kTilesAtOnce)
     average_neighbours(const __grid_constant__ Problem problem, int* table, const A* __restrict__ all_weights,
                        const Vec<A, kGroup>* __restrict__ in, Vec<A, kGroup>* __restrict__ out) {
-  const Pixel<kDilations> pixel(problem);
+  // Iterations take turns in direction, so that each starts on the weights that the last left in the L2 cache.
+  const Pixel<kDilations> pixel(problem, in < out ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
   const int used = Order(table, pixel.photo, problem.planes).used();
   if (!pixel.inside() || used == 0) return;
   A weights[pixel.kMostNeighbours];
   all_weights += pixel.photo * pixel.neighbours() * problem.pixels + pixel.offset();
-  pixel.for_neighbours([&](int n) { weights[n] = __ldcs(all_weights + int64_t(n) * problem.pixels); });
-  in += pixel.photo * problem.groups * problem.pixels;
-  out += pixel.photo * problem.groups * problem.pixels + pixel.offset();
+  pixel.for_neighbours([&](int n) { weights[n] = all_weights[int64_t(n) * problem.pixels]; });
+  const int64_t start = pixel.photo * problem.groups * problem.pixels;
+  average(pixel, 0, used, weights, in + start, out + start);
+}
+
+// Both kernels above in one, for a few photos. A block has a tile for each z, so that neighbours share its cache.
+__global__ void __launch_bounds__(kTileThreads * kMostHeldTiles)
+    refine_with_held_weights(const __grid_constant__ Problem problem, int* table, const float* __restrict__ image,
+                             int photos, int iterations, Vec<float, kGroup>* even, Vec<float, kGroup>* odd) {
+  const Pixel<kUsualDilations> pixel(problem, blockIdx.x * blockDim.z + threadIdx.z);
+  const int used = pixel.photo < photos && pixel.inside() ? Order(table, pixel.photo, problem.planes).used() : 0;
+  float weights[pixel.kMostNeighbours];
+  if (used) weigh(pixel, image, weights);
 #pragma unroll 1
-  for (int group = 0; group * kGroup < used; ++group, out += problem.pixels) {
-    Vec<A, kGroup> sums = {};
-    pixel.for_neighbours(group, [&](int n, unsigned at) {
-      const Vec<A, kGroup> values = in[at];
-#pragma unroll
-      for (int i = 0; i < kGroup; ++i) sums[i] += weights[n] * values[i];
-    });
-    *out = sums;
+  for (int i = 0; i < iterations; ++i) {
+    if (i) cooperative_groups::this_grid().sync();
+    average(pixel, int(pixel.photo) * problem.groups, used, weights, i % 2 ? odd : even, i % 2 ? even : odd);
+  }
+}
+
+// How many photos that kernel can take at once. It counts their packed groups in an int.
+int photos_held(const Problem& problem) {
+  const int blocks = device_attribute(cudaDevAttrCooperativeLaunch) ? multiprocessor_count() : 0;
+  return std::min(blocks * kMostHeldTiles / problem.tiles, (1 << 30) / problem.groups / problem.pixels);
+}
+
+void refine_in_batches(cudaStream_t stream, const Problem& problem, int* table, const float* image, int64_t photos,
+                       int iterations, void* const* copies) {
+  const int64_t batch = ceil_div(photos, ceil_div(photos, photos_held(problem)));
+  for (int64_t first = 0; first < photos; first += batch) {
+    const int count = std::min(batch, photos - first), tiles = count * problem.tiles;
+    const dim3 block(kTileWidth, kTileHeight, ceil_div(tiles, multiprocessor_count()));
+    const auto part = [&](void* copy) {
+      return static_cast<Vec<float, kGroup>*>(copy) + first * problem.groups * problem.pixels;
+    };
+    launch<true>(refine_with_held_weights, ceil_div(tiles, block.z), block, 0, stream, problem,
+                 Order(table, first, problem.planes).row, image + first * 3 * problem.pixels, count, iterations,
+                 part(copies[0]), part(copies[1]));
   }
 }
 
@@ -204,19 +276,24 @@ void refine_masks(cudaStream_t stream, const void* image, const void* masks, Dty
   dispatch(dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     using A = Acc<T>;
-    void* in = packed;
-    void* out = static_cast<A*>(packed) + photos * groups * pixels * kGroup;
+    void* const copies[] = {packed, static_cast<A*>(packed) + photos * groups * pixels * kGroup};
     launch(find_planes_in_use<T>, photos * planes, pixels > 16384 ? 1024 : 256, 0, stream, problem, masks, table);
     launch(order_planes, photos, kWarp, 0, stream, planes, table);
-    launch(repack<T, true>, chunks, kThreads, 0, stream, problem, table, masks, in);
-    dispatch(dilation_count == kUsualDilations, [&](auto usual) {
-      constexpr int kDilations = decltype(usual)::value && sizeof(A) == 4 ? kUsualDilations : 0;
-      launch(weigh_neighbours<A, kDilations>, photos * tiles, tile, 0, stream, problem, table, image, weights);
-      for (int i = 0; i < iterations; ++i, std::swap(in, out)) {
-        launch(average_neighbours<A, kDilations>, photos * tiles, tile, 0, stream, problem, table, weights, in, out);
-      }
-    });
-    launch(repack<T, false>, chunks, kThreads, 0, stream, problem, table, refined, in);
+    launch(repack<T, true>, chunks, kThreads, 0, stream, problem, table, masks, copies[0]);
+    const bool is_usual = dilation_count == kUsualDilations && sizeof(A) == 4;
+    if (is_usual && photos_held(problem)) {
+      refine_in_batches(stream, problem, table, static_cast<const float*>(image), photos, iterations, copies);
+    } else {
+      dispatch(is_usual, [&](auto usual) {
+        constexpr int kDilations = decltype(usual)::value && sizeof(A) == 4 ? kUsualDilations : 0;
+        launch(weigh_neighbours<A, kDilations>, photos * tiles, tile, 0, stream, problem, table, image, weights);
+        for (int i = 0; i < iterations; ++i) {
+          launch(average_neighbours<A, kDilations>, photos * tiles, tile, 0, stream, problem, table, weights,
+                 copies[i % 2], copies[1 - i % 2]);
+        }
+      });
+    }
+    launch(repack<T, false>, chunks, kThreads, 0, stream, problem, table, refined, copies[iterations % 2]);
   });
 }
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wsseg.ops import refine_masks
+from wsseg.ops import refine_masks, use_backend
 
 
 def pixel_by_pixel(image, masks, dilations):
@@ -69,3 +69,16 @@ def test_a_pixel_unlike_all_its_neighbours_stays_finite(device):
     image = torch.full((1, 3, 50, 50), 200.0, device=device)
     image[:, :, 25, 25] = 0
     torch.testing.assert_close(refine_masks(image, torch.ones_like(image)), torch.ones_like(image))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape", [(41, 10, 100, 112), (2, 10, 500, 600)], ids=["in batches", "too large to hold"]
+)
+def test_photos_that_outnumber_the_gpus_threads(shape, gpu):
+    image, masks = torch.rand(shape[0], 3, *shape[2:], device=gpu), torch.rand(shape, device=gpu)
+    for photo, planes in enumerate(masks):
+        planes[: (photo + 1) % 11] = 0  # every count of planes in use
+    with use_backend("reference"):
+        expected = refine_masks(image, masks, 3)
+    torch.testing.assert_close(refine_masks(image, masks, 3), expected, atol=1e-4, rtol=0)
