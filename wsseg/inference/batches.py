@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -83,6 +84,12 @@ def look_at(
         count = min(_BATCH_VIEWS, pixels // (shape[0] * shape[1])) // (1 + settings.flip)
         return 1 << max(0, count.bit_length() - 1)
 
+    @functools.lru_cache
+    def batch_for(photo_shape: Shape) -> tuple[tuple[Shape, ...], int]:
+        """The shapes of such a photo's views, and how many photos fill their batches."""
+        shapes = tuple(pipeline.view_shape(photo_shape, scale) for scale in settings.scales)
+        return shapes, max(map(slots, shapes))
+
     @torch.no_grad()
     def run(shapes: tuple[Shape, ...]) -> Seen:
         nonlocal passed
@@ -95,11 +102,11 @@ def look_at(
         return Seen(list(members), stacks, list(logits), mean_of(tags))
 
     for number, photo in enumerate(photos):
-        shapes = tuple(pipeline.view_shape(shape_of(photo), scale) for scale in settings.scales)
+        shapes, full = batch_for(shape_of(photo))
         members = waiting.setdefault(shapes, (taken, {}))[1]
         members[number] = upload(photo, device)
         taken += photo.numel() + kept_bytes
-        if len(members) == max(map(slots, shapes)):
+        if len(members) == full:
             yield run(shapes)
         while waiting and held() >= _WAIT_BYTES:
             yield run(next(iter(waiting)))

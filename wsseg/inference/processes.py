@@ -30,7 +30,7 @@ from wsseg.inference.transfers import upload
 from wsseg.inference.views import Shape
 from wsseg.inference.workers import in_order, serve_parent
 
-_MAX_PROCESSES = 12
+_MAX_PROCESSES = 10  # each takes a while to fork, and more only wait for their parent
 _TASK_FILES = 8
 _TASKS_AHEAD = 15  # of reading, and of writing
 _SLOTS = _TASK_FILES * (_TASKS_AHEAD + 1)  # for photos, and for masks; no more are ever in use
