@@ -15,7 +15,8 @@ from wsseg.training.batches import image_order, labelled_places, shuffled
 _MOST_PASSES = 8
 _LEAST_PASSES, _LEAST_STEPS_PER_PASS = 2, 4  # With fewer, a block is not worth its filling.
 _SHARE_FOR_LABELLED = 0.25
-_IMAGES_AT_ONCE = 16  # in filling. A rank's share of a batch may be too small to keep its device busy.
+# A training batch is too small to keep a GPU busy in filling. A small block says that memory is short.
+_MOST_IMAGES_AT_ONCE, _LEAST_BATCHES_PER_FILL = 64, 4
 
 
 @dataclasses.dataclass(eq=False)
@@ -43,7 +44,7 @@ class Blocks:
         self._epochs = self.steps * self.batches_per_step * sum(self._open) / self.num_images
         self._largest_share = math.ceil(self.num_images * max(self._open) / sum(self._open))
         self._per_rank = math.ceil(self.batch_size / self.ranks)
-        self.fill_size = max(self._per_rank, min(self.batch_size, _IMAGES_AT_ONCE))
+        self.fill_size = max(self._per_rank, min(self.size // _LEAST_BATCHES_PER_FILL, _MOST_IMAGES_AT_ONCE))
         self._latest: tuple[int, np.ndarray] | None = None
 
     def __str__(self) -> str:

@@ -42,6 +42,7 @@ _OWN_SAY = 0.15
 _TEMPERATURE = 0.015
 _IMAGES_AT_ONCE = 32
 _LABELS_SAY, _LABELLED_JUDGES = 2.0, 48  # the weight of a candidate's misfit, and on how many images
+_TOLERATED_MISFIT = 0.2  # over the best: a few labels tell a failure, but not the better of two fits
 _LOGIT_RANGE = 8.0  # of a candidate
 
 
@@ -111,7 +112,8 @@ class EnsembleSeeds(nn.Module):
             self.weights = _weigh(scores, seen, is_small)
             if labelled is not None:
                 misfits = self._misfits(sample.tokens, labelled)
-                self.weights = _weigh(scores - _LABELS_SAY * misfits[:, None], seen, is_small)
+                excess = (misfits - misfits.min() - _TOLERATED_MISFIT).relu()
+                self.weights = _weigh(scores - _LABELS_SAY * excess[:, None], seen, is_small)
         self._walks_far = self.weights[len(_BLENDS) :].sum(dim=0) > 0.5
         self.areas = (areas * self.weights.cpu()).sum(dim=0)
         self.are_small = bool(self.areas[self.areas > 0].median() < _SMALL)
