@@ -20,7 +20,7 @@ from wsseg.inference.settings import InferenceSettings
 from wsseg.inference.views import resize_photo
 from wsseg.models import build_network
 
-PHOTOS = {"resnet50": 2048, "dinov2_base": 1024}  # in a pass, which also starts and stops the workers
+PHOTOS = {"resnet50": 4096, "dinov2_base": 4096}  # in a pass, which also starts and stops the workers
 WARM_UP_SHARE = 8  # one photo in so many; cuDNN plans each view shape when it first meets it
 CLASSES = [f"class {number}" for number in range(1, 21)]
 CLASSES_SHOWN = 3  # the maps of all are computed
