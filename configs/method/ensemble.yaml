@@ -11,3 +11,5 @@ dice_weight: 1.0
 mirror_below: 2000
 feature_dropout: 0.5
 mask_lr: 6.0e-3
+background_share: 0.3
+tag_weight_decay: 3.0
