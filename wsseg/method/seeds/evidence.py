@@ -5,30 +5,23 @@ regression on anatomy that goes with it, and novelty on classes that look alike.
 """
 
 import math
-from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wsseg.method.losses import background_loss, tag_loss
-from wsseg.method.seeds.descent import Descent, descend, draw_batches
 from wsseg.method.seeds.labelled import Labelled
+from wsseg.method.seeds.probes import fit_cam, fit_probe
 from wsseg.method.settings import Method
-from wsseg.method.targets import IGNORE, stretch
-from wsseg.models.heads import BACKGROUND_LOGIT, against_background, top_k_logits
+from wsseg.method.targets import stretch
+from wsseg.models.heads import against_background
 from wsseg.ops import best_matches
 
 _WIDTH = 256  # of a layer's tokens after PCA
 _TOKENS_FOR_PCA = 100_000
-_TOP_PERCENT = 2  # of an image's tokens, which stand for it in the probes' tag scores
-_IMAGES_PER_STEP, _LABELLED_PER_STEP = 64, 16
 _NEAREST_NEGATIVES = 3
 _SAME_IMAGE = 0.995  # a mean best match that only the image itself reaches
-_CAM_STEPS, _CAM_EPOCHS, _CAM_RATE = 350, 11, 2e-3
-_TOKEN_LENGTH = 47.0  # DINOv2's
-_PROBE_DESCENT = Descent(200, 0.1, 0.02)
 
 
 class Tokens(NamedTuple):
@@ -106,9 +99,9 @@ class Witnesses:
     ) -> None:
         tokens, tags = sample.tokens, sample.tags
         self._width, self._whiten = width, Projection(tokens.joint, width, whiten=True)
-        self._cam = _fit_cam(sample, method, generator)
-        self._probe = _fit_probe(sample, generator)
-        self._contrast = _fit_probe(sample, generator, centred=True)
+        self._cam = fit_cam(tokens.deep, tags, sample.labelled, method, generator)
+        self._probe = fit_probe(tokens.joint, tags, sample.labelled, generator)
+        self._contrast = fit_probe(tokens.joint, tags, sample.labelled, generator, centred=True)
 
         chosen = draw_images(tags, bank_size, generator).to(tags.device)
         self._banks = self._spaces(tokens.joint[chosen])
@@ -151,79 +144,3 @@ def _other_matches(tokens: Tensor, bank: Tensor) -> Tensor:
     matches = best_matches(tokens, bank).float()
     is_itself = matches.mean(dim=1, keepdim=True) > _SAME_IMAGE
     return torch.where(is_itself, matches.mean(dim=2, keepdim=True), matches)
-
-
-class _Linear(NamedTuple):
-    weight: Tensor  # (D, C)
-    bias: Tensor
-    gain: float = 1.0  # on the weight
-    centred: bool = False  # whether it sees tokens less their image's mean
-
-    @classmethod
-    def zeros(cls, tokens: Tensor, tags: Tensor, gain: float = 1.0, centred: bool = False) -> "_Linear":
-        shapes = ((tokens.shape[3], tags.shape[1]), (tags.shape[1],))
-        weight, bias = (tags.new_zeros(shape, requires_grad=True) for shape in shapes)
-        return cls(weight, bias, gain, centred)
-
-    def __call__(self, tokens: Tensor) -> Tensor:
-        """(N, h, w, D) -> float32 logits (N, C, h, w)."""
-        logits = (tokens @ (self.gain * self.weight).to(tokens.dtype)).float()
-        if self.centred:
-            logits = logits - logits.mean(dim=(1, 2), keepdim=True)
-        return (logits + self.bias).permute(0, 3, 1, 2)
-
-
-def _fit_cam(sample: Sample, method: Method, generator: torch.Generator) -> _Linear:
-    def loss(logits: Tensor, tags: Tensor) -> Tensor:
-        tags_part = tag_loss(top_k_logits(against_background(logits).flatten(2), _TOP_PERCENT), tags, "bce")
-        valid = torch.ones_like(logits[:, :1], dtype=torch.bool)
-        rest = background_loss(logits, tags, valid, method.background_share, method.background_border_bias)
-        return tags_part + method.background_weight * rest
-
-    deep = sample.tokens.deep
-    length = float(deep[:_IMAGES_PER_STEP].float().norm(dim=3).mean().clamp(min=1e-6))
-    layer = _Linear.zeros(deep, sample.tags, gain=_TOKEN_LENGTH / length)  # the same descent at any length
-    descent = Descent(
-        max(_CAM_STEPS, _CAM_EPOCHS * len(deep) // _IMAGES_PER_STEP), _CAM_RATE, method.tag_weight_decay
-    )
-    return _fit(layer, deep, sample, loss, descent, generator, zero=BACKGROUND_LOGIT)
-
-
-def _fit_probe(sample: Sample, generator: torch.Generator, centred: bool = False) -> _Linear:
-    def loss(logits: Tensor, tags: Tensor) -> Tensor:
-        logits = logits.flatten(2)
-        highest = logits.topk(math.ceil(logits.shape[2] * _TOP_PERCENT / 100), dim=2).values
-        return tag_loss(highest.mean(dim=2), tags, "bce")
-
-    joint = sample.tokens.joint
-    layer = _Linear.zeros(joint, sample.tags, centred=centred)
-    return _fit(layer, joint, sample, loss, _PROBE_DESCENT, generator)
-
-
-def _fit(
-    layer: _Linear,
-    tokens: Tensor,
-    sample: Sample,
-    loss: Callable[[Tensor, Tensor], Tensor],
-    descent: Descent,
-    generator: torch.Generator,
-    zero: float = 0.0,
-) -> _Linear:
-    """Train `layer` on `tokens` to lower `loss(logits, tags)`, and to be above `zero` where labels say."""
-    tags = sample.tags
-    grid = tokens.shape[1], tokens.shape[2]
-    known = tags[:0] if sample.labelled is None else sample.labelled.on_tokens(grid)
-    batches = draw_batches(len(tags), descent.steps, _IMAGES_PER_STEP, generator).to(tags.device)
-    labelled = draw_batches(max(1, len(known)), descent.steps, _LABELLED_PER_STEP, generator).to(tags.device)
-
-    def losses() -> Iterable[Tensor]:
-        for rows, few in zip(batches, labelled, strict=True):
-            total = loss(layer(tokens[rows]), tags[rows])
-            if len(known):
-                logits, counted = layer(tokens[few]) - zero, known[few] != IGNORE
-                errors = F.binary_cross_entropy_with_logits(logits, known[few], counted, reduction="none")
-                total = total + (errors.sum(dim=(2, 3)) / counted.sum(dim=(2, 3)).clamp(min=1)).mean()
-            yield total
-
-    descend([layer.weight, layer.bias], losses(), descent)
-    return layer
