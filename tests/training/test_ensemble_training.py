@@ -14,7 +14,6 @@ from torch import nn
 import wsseg
 from wsseg.data.augment import Crop
 from wsseg.method.targets import IGNORE
-from wsseg.training.batches import Batches
 from wsseg.training.labels import TrueLabels, known_pixels
 
 HEIGHT, WIDTH = 32, 48
@@ -64,9 +63,9 @@ def data_of(root, **settings):
     return wsseg.TaggedDataModule(root / "data", batch_size=8, num_workers=0, **settings)
 
 
-def fit(data, steps=60, callbacks=(), ckpt_path=None, precision=32, **arguments):
+def fit(data, steps=60, callbacks=(), ckpt_path=None, precision=32, smoothing_steps=0, **arguments):
     torch.manual_seed(0)
-    model = {"head_channels": 32, "smoothing_steps": 0}
+    model = {"head_channels": 32, "smoothing_steps": smoothing_steps}
     module = wsseg.WeakSegmenter(["green"], Colours(), model=model, crop_size=72, **arguments)
     trainer = lightning.Trainer(
         max_steps=steps, accelerator="cpu", logger=False, enable_checkpointing=bool(callbacks),
@@ -137,11 +136,17 @@ def test_dropout_hides_other_channels_of_each_image_and_only_in_training(root):
     assert seen[-1].any(dim=(2, 3)).all()
 
 
-@pytest.mark.parametrize(("limit", "threshold"), [(1.0, 0.3), (0.0, 0.5)])
-def test_small_things_get_a_lower_threshold_unless_the_user_sets_one(root, monkeypatch, limit, threshold):
+@pytest.mark.parametrize(
+    ("limit", "threshold", "scales", "smoothing"), [(1.0, 0.3, (0.8, 1), 0), (0.0, 0.5, (0.8, 1.25), 6)]
+)
+def test_test_time_settings_suit_the_size_of_things_unless_the_user_sets_them(
+    root, monkeypatch, limit, threshold, scales, smoothing
+):
     monkeypatch.setattr("wsseg.method.seeds.ensemble._SMALL", limit)
-    settings = fit(data_of(root), 1, inference={"refine_iterations": 7}).predictor().settings
-    assert (settings.threshold, settings.refine_iterations) == (threshold, 7)
+    module = fit(data_of(root), 1, smoothing_steps=2, inference={"refine_iterations": 7})
+    settings = module.predictor().settings
+    assert (settings.threshold, settings.scales, settings.refine_iterations) == (threshold, scales, 7)
+    assert module.network.spec["smoothing_steps"] == smoothing
 
 
 def test_ensemble_seeds_need_a_frozen_transformer():
@@ -150,10 +155,18 @@ def test_ensemble_seeds_need_a_frozen_transformer():
     assert wsseg.WeakSegmenter(["green"], Colours(), method={"freeze_backbone": False}).method.seeds == "cam"
 
 
-def test_each_batch_shows_a_labelled_image(root):
-    records = data_of(root, train_masks=root / "few").train_records
-    batches = Batches(records, 1, None, 8, seed=0)
-    assert all(records[batches[position]["index"][0]].has_labels for position in range(20))
+@pytest.mark.parametrize("seeds", ["cam", "ensemble"])
+def test_each_batch_shows_a_labelled_image_unless_the_seeds_learn_from_them(root, seeds):
+    data, shown = data_of(root, train_masks=root / "few"), []
+
+    def watch(_trainer, _module, batch, _number):
+        shown.append([data.train_records[index].has_labels for index in batch["index"]])
+
+    fit(data, 6, [lightning.pytorch.callbacks.LambdaCallback(on_train_batch_start=watch)], seeds=seeds)
+    if seeds == "cam":
+        assert [batch[0] for batch in shown] == [True] * 6
+    else:
+        assert np.sum(shown) == 3  # each once in the epoch
 
 
 @pytest.mark.parametrize("stretch", [True, False])

@@ -99,6 +99,7 @@ class Batches(Dataset[Batch | Exception]):
     """Whole batches by position. With `side=None` they carry no images, and no file is read.
 
     `share` is this rank's part of each batch. `order` gives its images, in place of the chain of shuffles.
+    If the `labelled` images are few, each batch has some.
     """
 
     def __init__(
@@ -111,10 +112,11 @@ class Batches(Dataset[Batch | Exception]):
         share: slice = slice(None),
         stretch: bool = False,
         order: Callable[[int], np.ndarray] | None = None,
+        labelled: Sequence[int] = (),
     ) -> None:
         self.records, self.side, self.batch_size = records, side, batch_size
         self.seed, self.share, self.stretch, self.order = seed, share, stretch, order
-        self.labelled = np.flatnonzero([record.has_labels for record in records])
+        self.labelled = np.array(labelled, dtype=np.int64)
         self.tags = tag_matrix(records, num_classes)
 
     def images_at(self, position: int) -> np.ndarray:

@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from wsseg.data import PhotoSet, PixelFormat, Record, check_dataset, open_dataset
 from wsseg.evaluation.training_set import describe_training_set, tag_matrix
 from wsseg.inference.settings import MAX_TILE, MIN_TILE
+from wsseg.method.seeds.ensemble import EnsembleSeeds
 from wsseg.training.batches import Batch, Batches, BatchesInOrder, on_canvases
 from wsseg.training.blocks import Blocks
 from wsseg.training.cache import images_that_fit
@@ -188,7 +189,7 @@ class TaggedDataModule(LightningDataModule):
                 "From here on, the images come in another order than in an unbroken run."
             )
         blocks = Blocks(
-            size, count, np.flatnonzero([record.has_labels for record in self.train_records]),
+            size, count, np.array(self._favoured(), dtype=np.int64),
             self.seed, steps, self._whole_batch(), trainer.accumulate_grad_batches,
             trainer.global_rank, trainer.world_size,
         )  # fmt: skip
@@ -235,7 +236,7 @@ class TaggedDataModule(LightningDataModule):
         share = slice(trainer.global_rank, None, trainer.world_size)
         batches = Batches(
             self.train_records, len(self.classes), side, self._whole_batch(), self.seed, share, feed.stretch,
-            self.blocks.images_at if self.blocks else None,
+            self.blocks.images_at if self.blocks else None, self._favoured(),
         )  # fmt: skip
         per_step = trainer.accumulate_grad_batches
         if self.blocks is None:
@@ -243,6 +244,12 @@ class TaggedDataModule(LightningDataModule):
         # A batch must come from its step's block, even if the end of an epoch has cut earlier steps short.
         within_step = itertools.cycle(range(per_step))
         return self._stream(batches, (trainer.global_step * per_step + number for number in within_step))
+
+    def _favoured(self) -> list[int]:
+        """The labelled images, unless the seeds carry their lesson to all: the head would only overfit."""
+        if isinstance(self._fitting().lightning_module.seeds, EnsembleSeeds):
+            return []
+        return [index for index, record in enumerate(self.train_records) if record.has_labels]
 
     def _stream(self, batches: Batches, positions: Iterable[int]) -> Iterator[Batch]:
         trainer, workers = self._fitting(), self.num_workers

@@ -38,8 +38,18 @@ _INFERENCE: dict[str, dict[str, Any]] = {
 }
 # What ensemble seeds choose between, once they have measured the classes. The tag head overlooks small
 # things, the mask head finds too little of them, and their outlines lie within a patch.
-FOR_SMALL_THINGS = {"min_tag_probability": 0.0, "threshold": 0.3, "refine_iterations": 3}
-FOR_LARGE_THINGS = {"min_tag_probability": 0.1, "threshold": 0.5, "refine_iterations": 1}
+FOR_SMALL_THINGS = {
+    "min_tag_probability": 0.0,
+    "threshold": 0.3,
+    "refine_iterations": 3,
+    "scales": [0.8, 1.0],
+}
+FOR_LARGE_THINGS = {
+    "min_tag_probability": 0.1,
+    "threshold": 0.5,
+    "refine_iterations": 1,
+    "scales": [0.8, 1.25],
+}
 
 
 def preset_names() -> list[str]:

@@ -32,6 +32,7 @@ _SHARE_OF_MEMORY = 0.16
 _IMAGES_FOR_PCA = 96
 _MOST_LABELLED = 128
 _USUAL_SMOOTHING = read_option("model", "dinov2_small")["smoothing_steps"]  # any other is the user's choice
+_SMOOTHING_OF_LARGE_THINGS = 6  # Averaging over like places would dissolve small ones.
 _SPECK, _SPECK_LIMITS = 0.025, (2e-4, 3e-3)  # of the smallest class's area; of an image
 
 
@@ -75,9 +76,8 @@ def _adapt(module: WeakSegmenter, seeds: EnsembleSeeds) -> None:
     areas = seeds.areas[seeds.areas > 0]
     if not len(areas):
         return
-    # Averaging over like places would dissolve small things.
-    if seeds.are_small and module.network.spec["smoothing_steps"] == _USUAL_SMOOTHING:
-        module.network.spec["smoothing_steps"] = 0
+    if module.network.spec["smoothing_steps"] == _USUAL_SMOOTHING:
+        module.network.spec["smoothing_steps"] = 0 if seeds.are_small else _SMOOTHING_OF_LARGE_THINGS
     measured = {
         "min_region": round(float((_SPECK * areas.min()).clamp(*_SPECK_LIMITS)), 5),
         **(FOR_SMALL_THINGS if seeds.are_small else FOR_LARGE_THINGS),

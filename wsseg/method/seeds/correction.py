@@ -19,6 +19,8 @@ _LINEAR_GAIN, _CONTEXT_GAIN = 3.0, 0.5  # on their weights, and so on how fast t
 _EXPOSURE_SPREAD = 0.15  # Two images of a class would else teach their brightness.
 # Seeds count for less while it learns, so that it forms a view of its own and the two errors average out.
 _SEED_GAIN_LEARNING, _SEED_GAIN = 3.0, 12.0
+# Clicks may enlarge seeds that show only part of a thing, but must leave out by a margin what they deny.
+_SPILL_WEIGHT, _DENIAL_MARGIN = 0.15, 2.0
 
 
 class Correction:
@@ -54,8 +56,10 @@ class Correction:
                 some = labelled.rows(rows)
                 coarse, fine = self._logits(tokens[rows], some.images * exposure)
                 # From clicks, units that see pixels would learn to draw specks.
-                logits = coarse + fine * ~some.is_sparse[:, None, None, None]
-                yield misfit(logits + _SEED_GAIN_LEARNING * (maps[rows] - 0.5), some, background, areas[rows])
+                is_sparse = some.is_sparse[:, None, None, None]
+                logits = coarse + torch.where(is_sparse, _DENIAL_MARGIN * (some.known == 0), fine)
+                logits = logits + _SEED_GAIN_LEARNING * (maps[rows] - 0.5)
+                yield misfit(logits, some, background, areas[rows], _SPILL_WEIGHT)
 
         descend([each.requires_grad_() for each in weights], losses(), _DESCENT)
 

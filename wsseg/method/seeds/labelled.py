@@ -12,7 +12,6 @@ _DENSE = 0.5  # the labelled share of an image from which its mask shows outline
 # By whether there is a background. Without one, classes are stuff, such as roads, which fills any share.
 _BOX_FILL = {True: (0.55, 0.8), False: (0.0, 1.0)}  # the least and the most of its box that a class covers
 _GAP_WEIGHT = {True: 0.05, False: 0.3}  # beside cross-entropy and Dice
-_SPILL_WEIGHT = 0.5
 _IMPOSSIBLE = -1e4
 
 
@@ -51,11 +50,14 @@ def log_shares(logits: Tensor, tags: Tensor, background: bool) -> Tensor:
     return F.pad(logits, (0, 0, 0, 0, 1, 0), value=0 if background else _IMPOSSIBLE / 10).log_softmax(dim=1)
 
 
-def misfit(logits: Tensor, labelled: Labelled, background: bool, free_area: Tensor) -> Tensor:
+def misfit(
+    logits: Tensor, labelled: Labelled, background: bool, free_area: Tensor, spill_weight: float = 0.5
+) -> Tensor:
     """A scalar that falls as logits (L, C, S, S) come to agree with the labels, whatever their kind.
 
-    Clicks and scribbles are met best by a mask of everything. So with them, a class pays for what it covers
-    beyond its `free_area` (L, C), in pixels. It gains nothing by covering less: people click on middles.
+    Clicks and scribbles are met best by a mask of everything. So with them, a class pays `spill_weight` for
+    what it covers beyond its `free_area` (L, C), in pixels. It gains nothing by covering less: people click
+    on middles.
     """
     known, logs = labelled.known, log_shares(logits, labelled.tags, background)
     shares, is_marked = logs[:, 1:].exp(), known == 1
@@ -66,7 +68,7 @@ def misfit(logits: Tensor, labelled: Labelled, background: bool, free_area: Tens
     errors = (-logs.masked_fill(~choices, _IMPOSSIBLE).logsumexp(dim=1) * counted).sum(dim=(1, 2))
     if background:
         spill = ((shares.sum(dim=(2, 3)) + 1) / (free_area + 1)).log().relu() * is_marked.sum(dim=(2, 3))
-        errors = errors + _SPILL_WEIGHT * spill.sum(dim=1) * labelled.is_sparse
+        errors = errors + spill_weight * spill.sum(dim=1) * labelled.is_sparse
 
     outlined = is_possible & (is_marked | labelled.is_boxed[:, None, None, None])
     is_outlined = ~labelled.is_sparse[:, None, None, None]
