@@ -46,6 +46,7 @@ class Bench:
     small: bool = False
     repeats: int = 7
     photos: str | None = None
+    ckpt: str | None = None
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Bench":
@@ -56,7 +57,7 @@ class Bench:
                 f"device must be auto or {' or '.join(available)} on this machine, got {name!r}."
             )
         torch.manual_seed(0)
-        keys = ("compile", "warm", "small", "repeats", "photos")
+        keys = ("compile", "warm", "small", "repeats", "photos", "ckpt")
         return cls(torch.device(name), **{key: config[key] for key in keys})
 
     @property

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
+import wsseg
 from benchmarks.harness import Bench, Disagreement, Row
 from wsseg.data import read_mask, read_photo
 from wsseg.inference.folder import predict_photos
@@ -20,7 +21,8 @@ from wsseg.inference.settings import InferenceSettings
 from wsseg.inference.views import resize_photo
 from wsseg.models import build_network
 
-PHOTOS = {"resnet50": 4096, "dinov2_base": 4096}  # in a pass, which also starts and stops the workers
+NETWORKS = ["resnet50", "dinov2_base"]
+PHOTOS = 4096  # in a pass, which also starts and stops the workers
 WARM_UP_SHARE = 8  # one photo in so many; cuDNN plans each view shape when it first meets it
 CLASSES = [f"class {number}" for number in range(1, 21)]
 CLASSES_SHOWN = 3  # the maps of all are computed
@@ -59,6 +61,14 @@ def random_predictor(name: str, size: int, files: list[PhotoFile], device: torch
     return Predictor(network.eval(), CLASSES, InferenceSettings(size))
 
 
+def predictors(bench: Bench, size: int, files: list[PhotoFile]) -> Iterator[Predictor]:
+    if bench.ckpt:
+        yield wsseg.load(bench.ckpt, bench.device).with_settings(size=size, scales=(1.0,), flip=False)
+        return
+    for name in ["resnet_tiny"] if bench.small else NETWORKS:
+        yield random_predictor(name, size, files, bench.device)
+
+
 def check_masks(predictor: Predictor, files: list[PhotoFile], out: Path) -> float:
     """Compare some written masks with single predictions. Returns the share of their pixels on objects."""
     shares = []
@@ -87,19 +97,16 @@ def model_rate(predictor: Predictor, files: list[PhotoFile]) -> float:
 def run(bench: Bench) -> Iterator[Row]:
     if bench.warm:
         return
-    names, size = (["resnet_tiny"], 64) if bench.small else (list(PHOTOS), 448)
-    counts = {name: PHOTOS[name] if bench.on_gpu and not bench.small else 8 for name in names}
+    size, count = 64 if bench.small else 448, PHOTOS if bench.on_gpu and not bench.small else 8
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(bench.photos or Path(scratch, "photos"))
         if bench.photos is None:
-            generate_photos(source, max(counts.values()), shrink=8 if bench.small else 1)
-        photos = list_photos(source / "JPEGImages" if (source / "JPEGImages").is_dir() else source)
+            generate_photos(source, count, shrink=8 if bench.small else 1)
+        files = list_photos(source / "JPEGImages" if (source / "JPEGImages").is_dir() else source)[:count]
 
-        for name, count in counts.items():
-            files = photos[:count]
-            predictor = random_predictor(name, size, files, bench.device)
-            warm_up = time_pass(predictor, files[::WARM_UP_SHARE], Path(scratch, name))
-            outs = [Path(scratch, f"{name}-{attempt}") for attempt in range(min(bench.repeats, 3))]
+        for number, predictor in enumerate(predictors(bench, size, files)):
+            warm_up = time_pass(predictor, files[::WARM_UP_SHARE], Path(scratch, str(number)))
+            outs = [Path(scratch, f"{number}-{attempt}") for attempt in range(min(bench.repeats, 3))]
             passes = [time_pass(predictor, files, out) for out in outs]
             notes: dict[str, float | str] = {
                 "warm-up s": warm_up,
@@ -107,5 +114,6 @@ def run(bench: Bench) -> Iterator[Row]:
                 "object share": check_masks(predictor, files, outs[0]),
             }
             kind = "real" if bench.photos else "generated"
-            title = f"JPEG to mask PNG, {name} at {size} with random weights, {len(files)} {kind} photos"
+            name, weights = predictor.network.spec["name"], "trained" if bench.ckpt else "random"
+            title = f"JPEG to mask PNG, {name} at {size} with {weights} weights, {len(files)} {kind} photos"
             yield Row(title, "photos/s", len(files) / statistics.median(passes), notes=notes)
