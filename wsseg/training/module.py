@@ -132,6 +132,8 @@ class WeakSegmenter(LightningModule):
         self.schedule = Schedule.plan(self.method, _ANY_LENGTH, has_teacher=teacher is not None)
         # A head that learns from its own live output drifts. A copy that changes only between rounds cannot.
         self.snapshot = copy.deepcopy(self.network).requires_grad_(False) if self.schedule.snapshots else None
+        if self.snapshot is not None:
+            self.snapshot.spec = self.network.spec  # which ensemble seeds still adapt
         if self.schedule.backbone == self.schedule.end:
             self.network.backbone.requires_grad_(False)
             if self.snapshot is not None:
