@@ -13,7 +13,7 @@ import multiprocessing
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
 from typing import Self
 
@@ -57,50 +57,38 @@ class Processes:
         # A fresh process would spend seconds importing torch.
         self._workers = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (self,))
         self._workers.submit(os.getpid)  # the first task starts them all
-        # They copy pixels to and from the slots, for which the thread that feeds the GPU has no time.
-        self._couriers = ThreadPoolExecutor(2 * (_TASKS_AHEAD + 1))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._workers.shutdown(cancel_futures=True)
-        self._couriers.shutdown(cancel_futures=True)
 
     def slot(self, kind: int, number: int, shape: tuple[int, ...]) -> Pixels:
         return self._slots[kind, number % _SLOTS, : math.prod(shape)].reshape(shape)
 
     def read(self, paths: Sequence[Path], device: torch.device) -> Iterator[Photo | Path]:
         """Each photo on `device`. One that is large, faulty or worth a warning is left to the caller."""
-
-        def fetch(start: int) -> list[Photo | Path]:
-            some = paths[start : start + _TASK_FILES]
-            photos: list[Photo | Path] = list(some)
-            for index, found in enumerate(self._workers.submit(_read, start, some).result()):
-                if found is not None:
-                    pixels = torch.from_numpy(self.slot(_PHOTOS, start + index, found[0])).permute(2, 0, 1)
-                    pixels = pixels.clone() if device.type == "cpu" else upload(pixels, device)
-                    photos[index] = Photo(pixels, found[1])
-            return photos
-
-        tasks = ((self._couriers.submit(fetch, start), 0) for start in range(0, len(paths), _TASK_FILES))
-        return itertools.chain.from_iterable(in_order(tasks, _TASKS_AHEAD))
+        tasks = (
+            (self._workers.submit(_read, start, paths[start : start + _TASK_FILES]), 0)
+            for start in range(0, len(paths), _TASK_FILES)
+        )
+        for number, found in enumerate(itertools.chain.from_iterable(in_order(tasks, _TASKS_AHEAD))):
+            if found is None:
+                yield paths[number]
+            else:
+                pixels = torch.from_numpy(self.slot(_PHOTOS, number, found[0])).permute(2, 0, 1)
+                yield Photo(pixels.clone() if device.type == "cpu" else upload(pixels, device), found[1])
 
     def write(self, results: Iterable[tuple[PhotoFile, Finished]]) -> Iterator[Written]:
-        def deliver(some: dict[int, tuple[PhotoFile, Finished]]) -> list[Written | OSError]:
-            writes: list[_Write] = []
-            for number, (file, (_, mask, confidence, tags)) in some.items():
+        def tasks() -> Iterator[tuple[Future[list[Written | OSError]], int]]:
+            some: list[_Write] = []
+            for number, (file, (_, mask, confidence, tags)) in enumerate(results):
                 shape, fits = (2, *mask.shape), 2 * mask.size <= _SLOT_BYTES
                 pixels = np.stack([mask, confidence], out=self.slot(_MASKS, number, shape) if fits else None)
-                writes.append((file, number, shape if fits else pixels, tags.tolist()))
-            return self._workers.submit(_write, writes).result()
-
-        def tasks() -> Iterator[tuple[Future[list[Written | OSError]], int]]:
-            some = {}
-            for number, (file, result) in enumerate(results):
-                some[number] = file, result
-                if len(some) == _TASK_FILES or 2 * result.mask.size > _SLOT_BYTES:
-                    yield self._couriers.submit(deliver, some), result.mask.size
-                    some = {}
-            yield self._couriers.submit(deliver, some), 0
+                some.append((file, number, shape if fits else pixels, tags.tolist()))
+                if len(some) == _TASK_FILES or not fits:
+                    yield self._workers.submit(_write, some), mask.size
+                    some = []
+            yield self._workers.submit(_write, some), 0
 
         for entry in itertools.chain.from_iterable(in_order(tasks(), _TASKS_AHEAD)):
             if isinstance(entry, OSError):
