@@ -45,7 +45,7 @@ FOR_SMALL_THINGS = {
     "scales": [0.8, 1.0],
 }
 FOR_LARGE_THINGS = {
-    "min_tag_probability": 0.5,
+    "min_tag_probability": 0.1,
     "threshold": 0.5,
     "refine_iterations": 1,
     "scales": [0.8, 1.25],

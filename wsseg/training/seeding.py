@@ -33,6 +33,7 @@ _IMAGES_FOR_PCA = 96
 _MOST_LABELLED = 128
 _USUAL_SMOOTHING = read_option("model", "dinov2_small")["smoothing_steps"]  # any other is the user's choice
 _SMOOTHING_OF_LARGE_THINGS = 6  # Averaging over like places would dissolve small ones.
+_IMAGES_FOR_SURE_TAGS = 2_000  # With fewer, the tag head doubts too many classes that are there.
 _SPECK, _SPECK_LIMITS = 0.025, (2e-4, 3e-3)  # of the smallest class's area; of an image
 
 
@@ -58,7 +59,7 @@ def fit_seeds(module: WeakSegmenter, feed: Feed) -> Callable[[Batch], Tensor] | 
         sample, reducer = gathered
         seeds.fit(sample, reducer, module.has_background, generator)
 
-    _adapt(module, seeds)
+    _adapt(module, seeds, len(sample.tags if feed.data is None else feed.data.train_records))
 
     def make(batch: Batch) -> Tensor:
         layers = feed.layers_of(batch)
@@ -68,7 +69,7 @@ def fit_seeds(module: WeakSegmenter, feed: Feed) -> Callable[[Batch], Tensor] | 
     return make
 
 
-def _adapt(module: WeakSegmenter, seeds: EnsembleSeeds) -> None:
+def _adapt(module: WeakSegmenter, seeds: EnsembleSeeds, num_images: int) -> None:
     """Suit the refiners and the test-time settings to what the seeds have found."""
     for refiner in module.refiners:
         if isinstance(refiner, LevelByArea):
@@ -82,6 +83,8 @@ def _adapt(module: WeakSegmenter, seeds: EnsembleSeeds) -> None:
         "min_region": round(float((_SPECK * areas.min()).clamp(*_SPECK_LIMITS)), 5),
         **(FOR_SMALL_THINGS if seeds.are_small else FOR_LARGE_THINGS),
     }
+    if not seeds.are_small and num_images >= _IMAGES_FOR_SURE_TAGS:
+        measured["min_tag_probability"] = 0.5
     module.inference |= {key: value for key, value in measured.items() if module.inference.get(key) is None}
 
 
