@@ -162,7 +162,9 @@ def test_each_batch_shows_a_labelled_image_unless_the_seeds_learn_from_them(root
     def watch(_trainer, _module, batch, _number):
         shown.append([data.train_records[index].has_labels for index in batch["index"]])
 
-    fit(data, 6, [lightning.pytorch.callbacks.LambdaCallback(on_train_batch_start=watch)], seeds=seeds)
+    callback = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_start=watch)
+    module = fit(data, 6, [callback], seeds=seeds)
+    assert ("loss_labels" in module.losses) == (seeds == "cam")  # In a rare batch, it would upset the head.
     if seeds == "cam":
         assert [batch[0] for batch in shown] == [True] * 6
     else:
