@@ -8,7 +8,7 @@ low: 0.42
 kl_weight: 0.1
 cross_entropy_weight: 1.0
 dice_weight: 1.0
-label_weight: 0.0  # few batches have a labelled image, and a loss on those alone upsets the head
+label_weight: 0.0  # the labels correct the seeds; the head would only learn their few images by heart
 mirror_below: 2000
 feature_dropout: 0.5
 mask_lr: 6.0e-3

@@ -194,6 +194,26 @@ def test_boxes_and_points_land_where_they_were_drawn_also_in_a_mirror(root, tmp_
     )
 
 
+def test_a_box_keeps_its_area_on_coarse_pixels_and_a_thin_one_does_not_vanish():
+    random, side, count = torch.Generator().manual_seed(0), 32, 400
+    starts = 0.7 * torch.rand(count, 1, 2, generator=random)
+    crop = Crop.whole(torch.ones(count, 2))
+
+    def areas(height, width):
+        inputs = {
+            "tags": torch.ones(count, 1),
+            "true_boxes": torch.cat(
+                [torch.ones(count, 1, 1), starts, starts + torch.tensor([height, width]) / side], dim=2
+            ),
+            "true_mask": torch.full((count, side, side), 255, dtype=torch.uint8),
+            "is_boxed": torch.ones(count, dtype=torch.bool),
+        }
+        return (known_pixels(inputs, crop, side) == IGNORE).sum(dim=(1, 2, 3)).float()
+
+    assert areas(2.5, 3.5).mean() == pytest.approx(2.5 * 3.5, rel=0.05)
+    assert areas(0.1, 4).min() == 4
+
+
 def test_what_the_seeds_measured_outlasts_a_resume_in_the_last_phase(root, tmp_path):
     saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=4)
     arguments = {"method": {"teach_start": 0.5}, "inference": {"min_tag_probability": 0.3}}

@@ -19,7 +19,6 @@ from torch.utils.data import DataLoader
 from wsseg.data import PhotoSet, PixelFormat, Record, check_dataset, open_dataset
 from wsseg.evaluation.training_set import describe_training_set, tag_matrix
 from wsseg.inference.settings import MAX_TILE, MIN_TILE
-from wsseg.method.seeds.ensemble import EnsembleSeeds
 from wsseg.training.batches import Batch, Batches, BatchesInOrder, on_canvases
 from wsseg.training.blocks import Blocks
 from wsseg.training.cache import images_that_fit
@@ -246,8 +245,9 @@ class TaggedDataModule(LightningDataModule):
         return self._stream(batches, (trainer.global_step * per_step + number for number in within_step))
 
     def _favoured(self) -> list[int]:
-        """The labelled images, unless the seeds carry their lesson to all: the head would only overfit."""
-        if isinstance(self._fitting().lightning_module.seeds, EnsembleSeeds):
+        """The labelled images, if they have a loss of their own: one that seldom applies upsets the head."""
+        module: Any = self._fitting().lightning_module
+        if not module.method.label_weight:
             return []
         return [index for index, record in enumerate(self.train_records) if record.has_labels]
 

@@ -46,9 +46,10 @@ def known_pixels(inputs: Batch, crop: Crop, side: int) -> Tensor | None:
         return None
     boxes = inputs["true_boxes"]  # (N, B, 5)
     classes = torch.arange(inputs["tags"].shape[1], device=boxes.device)
-    # A pixel counts as inside if any of it is.
-    centres, reach = crop.centres(side)[:, None], crop.span.abs()[:, None, :, None] * (0.49 / side)
-    within = (centres > boxes[:, :, 1:3, None] - reach) & (centres < boxes[:, :, 3:, None] + reach)
+    # By the pixels' centres, or small things would swell. The thinnest box still keeps a pixel.
+    starts, ends = boxes[:, :, 1:, None].chunk(2, dim=2)  # (N, B, 2, 1)
+    widths = torch.maximum(ends - starts, crop.span.abs()[:, None, :, None] * (1.01 / side))
+    within = (2 * crop.centres(side)[:, None] - starts - ends).abs() < widths
     rows, columns = within.float().unbind(dim=2)  # (N, B, side)
     rows = rows[:, :, None] * (boxes[:, :, :1] == classes + 1)[..., None]  # (N, B, C, side)
     in_box = torch.einsum("nbcy,nbx->ncyx", rows, columns) > 0
