@@ -250,3 +250,17 @@ def test_the_gpu_takes_a_large_photo_in_strips(size):
     predictor = colour_predictor(size=size, refine=True)
     predictor.network.cuda()
     assert (predictor.predict(photo).mask == truth).mean() > 0.95
+
+
+def test_only_depthwise_layers_are_kept_from_cudnn_and_a_fault_gives_it_back():
+    network = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 3, groups=4), torch.nn.Conv2d(4, 4, 3, groups=2))
+    enabled = []
+    with batches.depthwise_without_cudnn(network):
+        for layer in network:
+            layer.register_forward_pre_hook(lambda *_: enabled.append(torch.backends.cudnn.enabled))
+        network(torch.zeros(1, 4, 8, 8))
+        with pytest.raises(RuntimeError):
+            network(torch.zeros(1, 3, 8, 8))
+        assert torch.backends.cudnn.enabled
+    network(torch.zeros(1, 4, 8, 8))
+    assert enabled == [False, True, False, True, True]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -148,12 +148,32 @@ def evaluating(network: torch.nn.Module, device: torch.device) -> Iterator[None]
         for module in training:
             module.training = False
         torch.backends.cudnn.benchmark = False  # it would time every algorithm on every view shape
-        with torch.autocast(device.type, torch.bfloat16, enabled=bfloat16), sdpa_kernel(_ATTENTION):
+        with (
+            torch.autocast(device.type, torch.bfloat16, enabled=bfloat16),
+            sdpa_kernel(_ATTENTION),
+            depthwise_without_cudnn(network) if device.type == "cuda" else contextlib.nullcontext(),
+        ):
             yield
     finally:
         torch.backends.cudnn.benchmark = benchmark
         for module in training:
             module.training = True
+
+
+@contextlib.contextmanager
+def depthwise_without_cudnn(network: torch.nn.Module) -> Iterator[None]:
+    """cuDNN compiles a kernel for each depthwise layer and view shape, which takes minutes for a folder."""
+    was_enabled = torch.backends.cudnn.enabled
+
+    def setting(enabled: bool) -> Callable[..., None]:
+        return lambda *_: setattr(torch.backends.cudnn, "enabled", enabled)
+
+    with contextlib.ExitStack() as hooks:
+        for layer in network.modules():
+            if isinstance(layer, torch.nn.Conv2d) and 1 < layer.groups == layer.in_channels:
+                hooks.enter_context(layer.register_forward_pre_hook(setting(False)))
+                hooks.enter_context(layer.register_forward_hook(setting(was_enabled), always_call=True))
+        yield
 
 
 def _batch_pixels(device: torch.device) -> int:
