@@ -91,7 +91,7 @@ def model_rate(predictor: Predictor, files: list[PhotoFile]) -> float:
     """Images a second from pixels in memory to masks in memory."""
     photos = [photo for photo in predictor.read(file.path for file in files) if isinstance(photo, Photo)]
     start = time.perf_counter()
-    return sum(1 for _ in predictor.finish(photos)) / (time.perf_counter() - start)
+    return sum(1 for _ in predictor.finish(photos, many=True)) / (time.perf_counter() - start)
 
 
 def run(bench: Bench) -> Iterator[Row]:

@@ -54,7 +54,8 @@ def predict_photos(
             return in_order(tasks, _WRITES_AHEAD)
 
         write = processes.write if processes else write_on_threads
-        for entry in write((read[result.number], result) for result in predictor.finish(readable())):
+        finished = predictor.finish(readable(), many=forks)
+        for entry in write((read[result.number], result) for result in finished):
             results.images.append(entry)
             bar.update()
     return results

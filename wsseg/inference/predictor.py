@@ -30,6 +30,7 @@ from wsseg.inference.overlay import draw_overlay
 from wsseg.inference.pipeline import Pipeline
 from wsseg.inference.prediction import Extras, Prediction
 from wsseg.inference.regions import absorb_specks, find_boxes
+from wsseg.inference.replays import ReplayedPipeline, can_replay
 from wsseg.inference.settings import MIN_TILE, InferenceSettings
 from wsseg.inference.transfers import Download
 from wsseg.inference.views import WORKING_SIDE, Shape, resize_photos, shape_of, working_shape
@@ -164,15 +165,19 @@ class Predictor:
         for result in found:
             yield result._replace(mask=self._cleaned(result.mask)) if clean else result
 
-    def finish(self, photos: Iterable[Tensor | Photo]) -> Iterator[Finished]:
-        """The masks of `label(photos, clean=False)` in any order, which lets a GPU work without a pause."""
+    def finish(self, photos: Iterable[Tensor | Photo], many: bool = False) -> Iterator[Finished]:
+        """The masks of `label(photos, clean=False)` in any order, which lets a GPU work without a pause.
+
+        For `many` images, it pays to record the network's launches.
+        """
         if self.settings.tile or self.settings.sharpen:
             for number, found in enumerate(self.label(photos, clean=False)):
                 yield Finished(
                     number, *(each.cpu().numpy() for each in (found.mask, found.confidence, found.tags))
                 )
             return
-        pipeline, cutoff = Pipeline(self.network, self.settings), self.settings.cutoff
+        kind = ReplayedPipeline if many and can_replay(self.network) else Pipeline
+        pipeline, cutoff = kind(self.network, self.settings), self.settings.cutoff
         shapes: dict[int, Shape] = {}
 
         def summary(batch: Seen) -> tuple[Download[Seen], int]:
