@@ -18,7 +18,8 @@ _CONTEXT, _COLOURS, _HIDDEN = 8, 8, 16  # channels
 _LINEAR_GAIN, _CONTEXT_GAIN = 3.0, 0.5  # on their weights, and so on how fast they learn
 _EXPOSURE_SPREAD = 0.15  # Two images of a class would else teach their brightness.
 # Seeds count for less while it learns, so that it forms a view of its own and the two errors average out.
-_SEED_GAIN_LEARNING, _SEED_GAIN = 3.0, 12.0
+# By whether there is a background. A few outlines are biased, which the head cannot average out.
+_SEED_GAIN_LEARNING, _SEED_GAIN = {True: 9.0, False: 3.0}, {True: 24.0, False: 12.0}
 # Clicks may enlarge seeds that show only part of a thing, but must leave out by a margin what they deny.
 _SPILL_WEIGHT, _DENIAL_MARGIN = 0.15, 2.0
 
@@ -58,7 +59,7 @@ class Correction:
                 # From clicks, units that see pixels would learn to draw specks.
                 is_sparse = some.is_sparse[:, None, None, None]
                 logits = coarse + torch.where(is_sparse, _DENIAL_MARGIN * (some.known == 0), fine)
-                logits = logits + _SEED_GAIN_LEARNING * (maps[rows] - 0.5)
+                logits = logits + _SEED_GAIN_LEARNING[background] * (maps[rows] - 0.5)
                 yield misfit(logits, some, background, areas[rows], _SPILL_WEIGHT)
 
         descend([each.requires_grad_() for each in weights], losses(), _DESCENT)
@@ -67,7 +68,8 @@ class Correction:
     def __call__(self, tokens: Tensor, images: Tensor, tags: Tensor, maps: Tensor) -> Tensor:
         """Maps (N, C, S, S) from 0 to 1, of images (N, 3, any, any) -> the same, corrected."""
         coarse, fine = self._logits(tokens, resize(images, maps.shape[2], antialias=True))
-        shares = log_shares(coarse + fine + _SEED_GAIN * (maps - 0.5), tags, self._background)[:, 1:].exp()
+        logits = coarse + fine + _SEED_GAIN[self._background] * (maps - 0.5)
+        shares = log_shares(logits, tags, self._background)[:, 1:].exp()
         return stretch(shares) if self._background else shares
 
     def _logits(self, tokens: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
