@@ -264,3 +264,18 @@ def test_only_depthwise_layers_are_kept_from_cudnn_and_a_fault_gives_it_back():
         assert torch.backends.cudnn.enabled
     network(torch.zeros(1, 4, 8, 8))
     assert enabled == [False, True, False, True, True]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spec", [RESNET, DINOV2], ids=["resnet", "dinov2"])
+def test_replayed_batches_give_the_masks_of_launched_ones(monkeypatch, spec):
+    network = copy.deepcopy(trained_network(spec)).cuda()
+    predictor = Predictor(network, CLASSES, InferenceSettings(64, scales=(1, 1.5), flip=True))
+    photos = [clouds(*shape, seed) for seed, shape in enumerate([(48, 64), (64, 48)] * 12)]
+    monkeypatch.setattr(batches, "_BATCH_VIEWS", 4)
+    expected, calls = list(predictor.finish(photos)), []
+    network.register_forward_hook(lambda *_: calls.append(None))
+    for found, launched in zip(predictor.finish(photos, many=True), expected, strict=True):
+        assert (found.mask == launched.mask).mean() > 0.999
+        np.testing.assert_allclose(found.tags, launched.tags, atol=1e-3)
+    assert len(calls) == 4 * 3 + 1  # of 24: for each shape, two batches and the recording; and one warm-up
