@@ -162,7 +162,7 @@ def evaluating(network: torch.nn.Module, device: torch.device) -> Iterator[None]
 
 @contextlib.contextmanager
 def depthwise_without_cudnn(network: torch.nn.Module) -> Iterator[None]:
-    """cuDNN compiles a kernel for each depthwise layer and view shape, which takes minutes for a folder."""
+    """cuDNN compiles a kernel for each depthwise layer, which takes seconds at each new view shape."""
     was_enabled = torch.backends.cudnn.enabled
 
     def setting(enabled: bool) -> Callable[..., None]:

@@ -12,13 +12,15 @@ from wsseg.inference.settings import InferenceSettings
 from wsseg.models import Network
 from wsseg.models.dinov2 import Dinov2
 from wsseg.models.resnet import ResNet
+from wsseg.ops.kernels.backend import uses_kernels
 
 _BATCHES_BEFORE_RECORDING = 2  # of one shape; recording costs about as much as so many
 
 
 def can_replay(network: Network) -> bool:
-    """Another's backbone may wait for the GPU, or choose its path by the values."""
-    return next(network.parameters()).is_cuda and type(getattr(network, "backbone", None)) in (Dinov2, ResNet)
+    """Another's backbone, or a reference op, may wait for the GPU, or choose its path by the values."""
+    is_ours = type(getattr(network, "backbone", None)) in (Dinov2, ResNet)
+    return is_ours and uses_kernels(next(network.parameters()))
 
 
 class ReplayedPipeline(Pipeline):

@@ -18,7 +18,7 @@ _CONTEXT, _COLOURS, _HIDDEN = 8, 8, 16  # channels
 _LINEAR_GAIN, _CONTEXT_GAIN = 3.0, 0.5  # on their weights, and so on how fast they learn
 _EXPOSURE_SPREAD = 0.15  # Two images of a class would else teach their brightness.
 # Seeds count for less while it learns, so that it forms a view of its own and the two errors average out.
-# By whether there is a background. A few outlines are biased, which the head cannot average out.
+# With a background they count for more: a few outlines are biased, which the head cannot average out.
 _SEED_GAIN_LEARNING, _SEED_GAIN = {True: 9.0, False: 3.0}, {True: 24.0, False: 12.0}
 # Clicks may enlarge seeds that show only part of a thing, but must leave out by a margin what they deny.
 _SPILL_WEIGHT, _DENIAL_MARGIN = 0.15, 2.0
