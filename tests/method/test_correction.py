@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from wsseg.method.seeds.correction import Correction
+from wsseg.method.seeds.correction import Correction, _errors
 from wsseg.method.seeds.labelled import Labelled, misfit
 from wsseg.method.targets import IGNORE
 
@@ -65,6 +65,21 @@ def test_other_images_gain_the_missing_half_and_lose_the_shadow(scene, kind):
     least = 0.4 if kind == "boxes" else 0.6  # A thing is not expected to fill its box.
     assert found[scene.places[FEW:] == 1].float().mean() > least
     assert found[scene.places[FEW:] == 3].float().mean() < 0.1
+    assert found[scene.places[FEW:] == 0].float().mean() < 0.05
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_label_tells_good_seeds_from_poor_ones(scene, kind):
+    known = F.pad(scene.labelled(kind).known, (0, 0, 0, 0, 0, 1))  # with a class that no image shows
+    good, poor = (F.pad(masks[:FEW], (0, 0, 0, 0, 0, 1)) for masks in (scene.truth, scene.seeds > 0.5))
+    assert (_errors(good, known), _errors(poor, known)) == (0, 0.5)
+
+
+def test_masks_that_agree_with_each_other_overrule_even_good_seeds(scene):
+    seeds = torch.tensor([0.05, 0.9, 0.9, 0.05])[scene.places]
+    with_shadows = scene.labelled("masks")._replace(known=(scene.places[:FEW] > 0).float())
+    found = scene.corrected(with_shadows, seeds, scene.tags) > 0.5
+    assert found[scene.places[FEW:] == 3].float().mean() > 0.6
     assert found[scene.places[FEW:] == 0].float().mean() < 0.05
 
 

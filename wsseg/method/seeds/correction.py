@@ -18,8 +18,9 @@ _CONTEXT, _COLOURS, _HIDDEN = 8, 8, 16  # channels
 _LINEAR_GAIN, _CONTEXT_GAIN = 3.0, 0.5  # on their weights, and so on how fast they learn
 _EXPOSURE_SPREAD = 0.15  # Two images of a class would else teach their brightness.
 # Seeds count for less while it learns, so that it forms a view of its own and the two errors average out.
-# With a background they count for more: a few outlines are biased, which the head cannot average out.
-_SEED_GAIN_LEARNING, _SEED_GAIN = {True: 9.0, False: 3.0}, {True: 24.0, False: 12.0}
+_SEED_GAINS = 3.0, 12.0  # while it learns, and afterwards
+# Good seeds count for more: the head averages out their errors, but learns the bias of a few outlines.
+_GOOD_SEED_GAINS, _MOST_ERRORS_OF_GOOD_SEEDS = (9.0, 24.0), 0.4
 # Clicks may enlarge seeds that show only part of a thing, but must leave out by a margin what they deny.
 _SPILL_WEIGHT, _DENIAL_MARGIN = 0.15, 2.0
 
@@ -51,6 +52,8 @@ class Correction:
         batches = draw_batches(len(maps), _DESCENT.steps, _IMAGES_PER_STEP, generator).to(maps.device)
         exposures = 1 + noise(*batches.shape, 1, 1, 1, scale=_EXPOSURE_SPREAD)
         areas = (maps > 0.5).sum(dim=(2, 3))
+        are_good = background and _errors(maps > 0.5, labelled.known) < _MOST_ERRORS_OF_GOOD_SEEDS
+        learning_gain, self._seed_gain = _GOOD_SEED_GAINS if are_good else _SEED_GAINS
 
         def losses() -> Iterable[Tensor]:
             for rows, exposure in zip(batches, exposures, strict=True):
@@ -59,7 +62,7 @@ class Correction:
                 # From clicks, units that see pixels would learn to draw specks.
                 is_sparse = some.is_sparse[:, None, None, None]
                 logits = coarse + torch.where(is_sparse, _DENIAL_MARGIN * (some.known == 0), fine)
-                logits = logits + _SEED_GAIN_LEARNING[background] * (maps[rows] - 0.5)
+                logits = logits + learning_gain * (maps[rows] - 0.5)
                 yield misfit(logits, some, background, areas[rows], _SPILL_WEIGHT)
 
         descend([each.requires_grad_() for each in weights], losses(), _DESCENT)
@@ -68,7 +71,7 @@ class Correction:
     def __call__(self, tokens: Tensor, images: Tensor, tags: Tensor, maps: Tensor) -> Tensor:
         """Maps (N, C, S, S) from 0 to 1, of images (N, 3, any, any) -> the same, corrected."""
         coarse, fine = self._logits(tokens, resize(images, maps.shape[2], antialias=True))
-        logits = coarse + fine + _SEED_GAIN[self._background] * (maps - 0.5)
+        logits = coarse + fine + self._seed_gain * (maps - 0.5)
         shares = log_shares(logits, tags, self._background)[:, 1:].exp()
         return stretch(shares) if self._background else shares
 
@@ -82,3 +85,12 @@ class Correction:
         colours = F.conv2d((images - self._mean) / self._deviation, *self._colours, padding=1).relu()
         hidden = F.conv2d(torch.cat([_CONTEXT_GAIN * context, colours], dim=1), *self._hidden).relu()
         return linear, F.conv2d(hidden, self._out)
+
+
+def _errors(masks: Tensor, known: Tensor) -> float:
+    """The share of the labels that masks (L, C, S, S) miss or, if larger, of theirs that is denied."""
+    marked, denied = known == 1, known == 0
+    found, missed, wrong = (
+        each.sum(dim=(0, 2, 3)) for each in (masks & (known > 0), ~masks & marked, masks & denied)
+    )
+    return float(torch.fmax(missed / marked.sum(dim=(0, 2, 3)), wrong / (found + wrong)).nanmean())
