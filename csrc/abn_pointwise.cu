@@ -56,6 +56,27 @@ void pointwise_backward(cudaStream_t, Gemm* gemm, void* handle, Dtype dtype, int
   if (grad_x) blas.multiply({weight, false}, {grad, false}, grad_x, dtype, inputs, pixels, outputs, add);
 }
 
+// `product` holds fold x fold blocks of (outputs, inputs).
+__global__ void sum_diagonal_kernel(const float* product, int fold, int inputs, int outputs, float* sums) {
+  const int at = blockIdx.x * blockDim.x + threadIdx.x;
+  if (at >= inputs * outputs) return;
+  float sum = 0;
+  for (int block = 0; block < fold; ++block) {
+    sum += product[((block * outputs + at / inputs) * fold + block) * inputs + at % inputs];
+  }
+  sums[at] = sum;
+}
+
+// The gradient of a small weight, for which cuBLAS has only slow kernels. With `fold` pixels side by side in a
+// row, the product is larger and reads no more. `scratch` has room for it.
+void folded_weight_gradient(cudaStream_t stream, Gemm* gemm, void* handle, Dtype dtype, int pixels, int inputs,
+                            int outputs, const void* grad, const void* x, int fold, float* scratch, float* grad_weight) {
+  Blas{gemm, handle, dtype}.multiply({x, false}, {grad, true}, scratch, Dtype::float32, fold * inputs,
+                                     fold * outputs, pixels / fold, 0);
+  launch(sum_diagonal_kernel, ceil_div(inputs * outputs, 256), 256, 0, stream, scratch, fold, inputs, outputs,
+         grad_weight);
+}
+
 // Sends the handle's next products to `stream`. torch sets both again whenever it takes the handle.
 void bind_blas(cudaStream_t stream, int (*set_stream)(void*, cudaStream_t), int (*set_workspace)(void*, void*, size_t),
                void* handle, void* workspace, size_t bytes) {
@@ -95,6 +116,7 @@ void cast_weights(cudaStream_t stream, Dtype dtype, const float* from0, int64_t 
 
 WSSEG_EXPORT(bind_blas)
 WSSEG_EXPORT(cast_weights)
+WSSEG_EXPORT(folded_weight_gradient)
 WSSEG_EXPORT(pointwise_forward)
 WSSEG_EXPORT(pointwise_backward)
 

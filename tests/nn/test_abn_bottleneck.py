@@ -49,6 +49,10 @@ def test_equals_the_general_block(gpu, dtype, recompute, settings):
         assert_as_without_a_plan(block.train(training), input_on(gpu, dtype))
 
 
+def test_a_large_input_whose_weight_gradients_are_folded_equals_the_general_block(gpu):
+    assert_as_without_a_plan(block_on(gpu), input_on(gpu, size=3200))
+
+
 def test_never_waits_and_replays_from_a_cuda_graph(gpu):
     block, x = block_on(gpu, stride=2), input_on(gpu)
 

@@ -18,7 +18,7 @@ from tests.ops.abn_cases import (
     run_torch,
 )
 from wsseg.ops import inplace_abn, use_backend
-from wsseg.ops.abn.pool import stem_pool
+from wsseg.ops.abn.stem import stem_convolution, stem_pool
 
 LAYOUTS = ["contiguous", "channels_last"]
 # Between them: wide and narrow accesses, one tile and several, one launch and several, 2 to 5 dimensions.
@@ -326,3 +326,19 @@ def test_more_than_two_to_the_31_elements(layout):
         for got, expected in zip(last_sample(520), last_sample(1), strict=True):
             assert_near(got, expected, 1e-2)
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("sides", [(1, 8), (9, 16), (12, 40)])
+def test_the_stems_convolution_equals_conv2d(device, sides):
+    x = (
+        torch.randn(2, 3, *sides)
+        .to(device, torch.float64, memory_format=torch.channels_last)
+        .requires_grad_()
+    )
+    weight = torch.randn(5, 3, 7, 7).to(x).requires_grad_()
+    got, expected = stem_convolution(x, weight), torch.conv2d(x, weight, None, 2, 3)
+    grad = torch.randn_like(expected)
+    assert got.is_contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(
+        *([out, *torch.autograd.grad(out, (x, weight), grad)] for out in (got, expected))
+    )

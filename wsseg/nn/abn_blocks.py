@@ -15,14 +15,15 @@ from wsseg.ops.abn.bottleneck import planned_bottleneck
 from wsseg.ops.abn.bottleneck_plan import BottleneckPlan, plan_bottleneck
 from wsseg.ops.abn.common import UNFUSED
 from wsseg.ops.abn.convolutions import Stage
-from wsseg.ops.abn.pool import stem_pool
 from wsseg.ops.abn.rebuild import Geometry, convolution_dtype, is_traced, ordinary
+from wsseg.ops.abn.stem import stem_convolution, stem_pool, suits_stem_convolution
 from wsseg.ops.kernels.backend import uses_kernels
 
 _HOOKS = attrgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 # All that a bottleneck's plan depends on, besides addresses and the input.
 _CONVOLUTION_SETTINGS = attrgetter("stride", "padding", "dilation", "groups", "padding_mode")
+_STEM = (2, 2), (3, 3), (1, 1), 1, "zeros"
 _NORM_SETTINGS = attrgetter(
     "training", "momentum", "eps", "activation", "activation_param", "exact", "track_running_stats"
 )
@@ -45,6 +46,29 @@ class FusedActivation(nn.Identity):
     def __init__(self, inplace: bool) -> None:
         super().__init__()
         self.was_inplace = inplace
+
+
+class StemConvolution(nn.Conv2d):
+    """The stem's 7x7 convolution with stride 2, in a form that suits tensor cores."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if (
+            suits_stem_convolution(input, self.weight)
+            and self.bias is None
+            and _CONVOLUTION_SETTINGS(self) == _STEM
+        ):
+            return stem_convolution(input, self.weight)
+        return super().forward(input)
+
+
+class GlobalPool(nn.AdaptiveAvgPool2d):
+    """The last pooling, whose gradient keeps channels_last. torch's would have to be transposed."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        is_global = self.output_size in (1, (1, 1)) and not is_traced(input)
+        if is_global and input.is_cuda and input.is_contiguous(memory_format=torch.channels_last):
+            return input.permute(0, 2, 3, 1).mean(dim=(1, 2))[:, :, None, None]
+        return super().forward(input)
 
 
 class StemPool(nn.MaxPool2d):

@@ -19,6 +19,8 @@ from wsseg.nn.abn_blocks import (
     FusedBasicBlock,
     FusedBlock,
     FusedBottleneck,
+    GlobalPool,
+    StemConvolution,
     StemPool,
     has_hooks,
 )
@@ -30,6 +32,8 @@ Settings = dict[str, Any]
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _FUSED = {fused.plain: fused for fused in (FusedBasicBlock, FusedBottleneck)}
+# A ResNet's layers outside its blocks, by name. Each becomes a subclass of what it was.
+_OUTER_LAYERS: dict[str, Any] = {"conv1": StemConvolution, "maxpool": StemPool, "avgpool": GlobalPool}
 _ACTIVATIONS: dict[str, Any] = {
     "relu": nn.ReLU,
     "leaky_relu": nn.LeakyReLU,
@@ -104,9 +108,10 @@ def fuse_norms(
         for name, child in module._modules.items():
             if _is_norm_act(child):
                 module._modules[name] = _convert_norm_act(child, settings_for)
-        has_stem = _is_resnet(module) or (timm and timm.has_stem_pool(module))
-        if has_stem and type(getattr(module, "maxpool", None)) is nn.MaxPool2d:
-            module.maxpool.__class__ = StemPool
+        if _is_resnet(module) or (timm and timm.has_stem(module)):
+            for name, kind in _OUTER_LAYERS.items():
+                if type(layer := getattr(module, name, None)) is kind.__base__:
+                    layer.__class__ = kind
 
 
 def revert_batchnorm(model: Model) -> Model:
@@ -117,8 +122,8 @@ def revert_batchnorm(model: Model) -> Model:
     for module in list(model.modules()):
         if isinstance(module, FusedBlock):
             _revert_block(module)
-        elif type(module) is StemPool:
-            module.__class__ = nn.MaxPool2d  # type: ignore[assignment]
+        elif type(module) in _OUTER_LAYERS.values():
+            module.__class__ = type(module).__bases__[0]
         for norm_name, activation_name in _neighbours(module):
             norm, after = module._modules[norm_name], module._modules[activation_name]
             if _was_converted(norm) and isinstance(after, FusedActivation):

@@ -41,7 +41,7 @@ def neighbours(module: Any) -> list[tuple[str, str]]:
     return inner if _is_absent(module, "drop_block") else inner[:-1]  # it stands within the last pair
 
 
-def has_stem_pool(module: nn.Module) -> bool:
+def has_stem(module: nn.Module) -> bool:
     return type(module) in (ResNet, FeatureDictNet, FeatureListNet)
 
 

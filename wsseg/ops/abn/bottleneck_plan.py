@@ -18,6 +18,8 @@ _ALIGNMENT = 256
 # Above 1 MiB, torch allocates from a pool that small, long-lived tensors do not stir, so addresses repeat.
 _LEAST_BYTES = 2**20 + _ALIGNMENT
 WORKSPACE_BYTES = 2**24  # cuBLAS's. torch may free its own while a recording still points there.
+_SCRATCH_BYTES = 2**20  # at its end, for a folded product
+_LEAST_PIXELS_TO_FOLD, _LARGEST_FOLDED_WEIGHT = 2**16, 2**15
 
 
 def _offsets(byte_counts: Sequence[int]) -> list[int]:
@@ -25,6 +27,12 @@ def _offsets(byte_counts: Sequence[int]) -> list[int]:
     padded = (-(-count // _ALIGNMENT) * _ALIGNMENT for count in byte_counts)
     *starts, end = itertools.accumulate(padded, initial=0)
     return [*starts, max(end, _LEAST_BYTES)]
+
+
+def _fold(pixels: int, inputs: int, outputs: int) -> int:
+    """How many pixels share a row in the product for a 1x1 weight's gradient."""
+    pays = pixels >= _LEAST_PIXELS_TO_FOLD and inputs * outputs <= _LARGEST_FOLDED_WEIGHT
+    return 2 if pays and pixels % 2 == 0 else 1
 
 
 class _BoundNorm:
@@ -143,7 +151,8 @@ class BottleneckPlan:
         if recompute:
             yield self._pointwise(blas, 2, state, activated, last)
         yield self.norms[2].backward(state, grads, grad, last, grad_last, out, grad_residual)
-        yield self._pointwise_backward(blas, 2, state, grads, grad_last, activated, grad_middle, add=False)
+        buffers = state, grads, workspace
+        yield from self._pointwise_backward(blas, 2, buffers, grad_last, activated, grad_middle, add=False)
         yield self.norms[1].backward(state, grads, grad_middle, middle, grad_middle)
         if recompute:
             yield self._pointwise(blas, 0, state, x, first)
@@ -156,17 +165,23 @@ class BottleneckPlan:
         bind, blas = self._blas(workspace)
         yield bind
         yield self.norms[0].backward(state, grads, grad_activated, first, grad_activated)
-        yield self._pointwise_backward(blas, 0, state, grads, grad_activated, x, grad_x, add=True)
+        buffers = state, grads, workspace
+        yield from self._pointwise_backward(blas, 0, buffers, grad_activated, x, grad_x, add=True)
 
     def _pointwise(self, blas: Launch, index: int, state: int, x: int, out: int) -> Launch:
         return "pointwise_forward", *blas, *self._products[index], x, state + self._casts[index], out
 
     def _pointwise_backward(
-        self, blas: Launch, index: int, state: int, grads: int, grad: int, x: int, grad_x: int, add: bool
-    ) -> Launch:
-        return (
-            "pointwise_backward", *blas, *self._products[index], grad, x, state + self._casts[index],
-            grad_x, add, grads + self._grad_weights[index], _FLOAT32,
+        self, blas: Launch, index: int, buffers: Sequence[int], grad: int, x: int, grad_x: int, add: bool
+    ) -> Iterator[Launch]:
+        (state, grads, workspace), product = buffers, self._products[index]
+        grad_weight, fold = grads + self._grad_weights[index], _fold(*product)
+        if fold > 1:
+            scratch = workspace + WORKSPACE_BYTES - _SCRATCH_BYTES
+            yield "folded_weight_gradient", *blas, *product, grad, x, fold, scratch, grad_weight
+        yield (
+            "pointwise_backward", *blas, *product, grad, x, state + self._casts[index],
+            grad_x, add, 0 if fold > 1 else grad_weight, _FLOAT32,
         )
     # fmt: on
 
@@ -174,7 +189,7 @@ class BottleneckPlan:
         """The launch that points this thread's cuBLAS handle at the stream, and the products' arguments."""
         handle = torch._C._cuda_getCurrentBlasHandle()
         setters = map(blas_function, ("cublasSetStream_v2", "cublasSetWorkspace_v2"))
-        bind = ("bind_blas", *setters, handle, workspace, WORKSPACE_BYTES)
+        bind = ("bind_blas", *setters, handle, workspace, WORKSPACE_BYTES - _SCRATCH_BYTES)
         return bind, (blas_function("cublasGemmEx"), handle, self.dtype)
 
 

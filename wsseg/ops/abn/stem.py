@@ -1,18 +1,44 @@
-"""The ResNet stem's max pooling, which keeps one byte per output in place of its input and int64 indices."""
+"""The ResNet stem's convolution and max pooling."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from wsseg.ops.abn.common import dense, dense_format, refuse_second_derivatives
-from wsseg.ops.abn.rebuild import is_traced, ordinary
+from wsseg.ops.abn.rebuild import convolution_dtype, is_traced, ordinary
 from wsseg.ops.checks import FLOATS
 from wsseg.ops.kernels.backend import launch, uses_kernels
 
+_GROUP = 8  # pixels of a row, whose bands count as the channels of one
+
+
+def suits_stem_convolution(x: Tensor, weight: Tensor) -> bool:
+    return (
+        not is_traced(x)
+        and uses_kernels(x)
+        and convolution_dtype(x, weight).itemsize == 2
+        and x.is_contiguous(memory_format=torch.channels_last)
+        and x.numel() > 0
+        and (x.shape[1], *weight.shape[1:]) == (3, 3, 7, 7)
+        and x.shape[3] % _GROUP == 0
+    )
+
+
+def stem_convolution(x: Tensor, weight: Tensor) -> Tensor:
+    """`conv2d(x, weight, stride=2, padding=3)` for a 7x7 weight. cuDNN is slow on three channels."""
+    (samples, bands, height, width), outputs = x.shape, len(weight)
+    groups = x.permute(0, 2, 3, 1).view(samples, height, -1, _GROUP * bands).permute(0, 3, 1, 2)
+    # A copy of the weight for each of a group's outputs, shifted to its place among three groups.
+    copies = F.pad(weight, (11, 12)).unfold(3, 3 * _GROUP, 2).flip(3).unflatten(4, (3, _GROUP))
+    wide = copies.permute(3, 0, 2, 4, 5, 1).reshape(-1, 7, 3, _GROUP * bands).permute(0, 3, 1, 2)
+    out = F.conv2d(groups, wide, None, (2, 1), (3, 1))
+    return out.permute(0, 2, 3, 1).reshape(samples, -1, width // 2, outputs).permute(0, 3, 1, 2)
+
 
 def stem_pool(x: Tensor) -> Tensor:
-    """`max_pool2d(x, 3, stride=2, padding=1)`."""
+    """`max_pool2d(x, 3, stride=2, padding=1)`, which keeps a byte per output, not its input and indices."""
     x = ordinary(x)
     if is_traced(x) or x.dim() != 4 or x.numel() == 0 or x.dtype not in FLOATS:
         return torch.nn.functional.max_pool2d(x, 3, 2, 1)
