@@ -20,6 +20,7 @@ from wsseg.training.defaults import default_model
 
 IMAGES = 4_608
 CLASSES = 80
+BLOCKS = 3
 GPU_BYTES = 8 * 2**30
 SMALL: Config = {
     "model.vit": "{hidden_size:32,num_hidden_layers:2,num_attention_heads:2}",
@@ -30,7 +31,7 @@ SMALL: Config = {
 
 
 class BlockWatch(Callback):
-    """Times the second block with its filling, or steps of a set that fits. Then it ends the run."""
+    """Times some later blocks with their filling, or steps of a set that fits. Then it ends the run."""
 
     def __init__(self, bench: Bench) -> None:
         self._bench, self._began = bench, time.perf_counter()
@@ -39,19 +40,17 @@ class BlockWatch(Callback):
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         if not self.times:
             self.blocks, end = module.feed.data.blocks, trainer.max_steps
-            is_cut = self.blocks is not None and self.blocks.count > 1
-            self.timed = range(end // 10 + 1, end // 2)
-            if is_cut:
-                self.timed = range(self.blocks.first_step(1), self.blocks.first_step(2))
-        if trainer.global_step in (1, self.timed.start, self.timed.start + 1, self.timed.stop):
+            self.timed = self.cached = range(end // 10 + 1, end // 2)
+            if self.blocks is not None and self.blocks.count > 1:
+                first, second, last = map(self.blocks.first_step, (1, 2, min(1 + BLOCKS, self.blocks.count)))
+                self.timed, self.cached = range(first, last), range(first + 1, second)  # A first step fills.
+        if trainer.global_step in (1, self.timed.start, self.timed.stop, self.cached.start, self.cached.stop):
             self._bench.synchronize()
             self.times[trainer.global_step] = time.perf_counter() - self._began
         trainer.should_stop = trainer.global_step >= self.timed.stop
 
-    def speed(self, skipped: int = 0) -> float:
-        """Steps a second. The first of them fills the block."""
-        first, last = self.timed.start + skipped, self.timed.stop
-        return (last - first) / (self.times[last] - self.times[first])
+    def speed(self, steps: range) -> float:
+        return len(steps) / (self.times[steps.stop] - self.times[steps.start])
 
 
 def run(bench: Bench) -> Iterator[Row]:
@@ -71,10 +70,10 @@ def run(bench: Bench) -> Iterator[Row]:
             overrides |= {**SMALL, "trainer.max_steps": len(images) + 4} if bench.small else {}
             config, watch = train_config(bench, overrides, len(images)), BlockWatch(bench)
             fit(bench, config, images, [f"class {number}" for number in range(CLASSES)], watch)
-            speeds.append(watch.speed())
+            speeds.append(watch.speed(watch.timed))
             notes: Notes = {
                 "share of the first": speeds[-1] / speeds[0],
-                "share of its cached steps": speeds[-1] / watch.speed(skipped=1),
+                "share of its cached steps": speeds[-1] / watch.speed(watch.cached),
                 "blocks": 0 if watch.blocks is None else watch.blocks.count,
                 "start s": watch.times[1],
                 "projected run s": watch.times[1] + config["trainer"]["max_steps"] / speeds[-1],

@@ -15,8 +15,10 @@ from tests.nn.test_abn_bottleneck import block_on, input_on
 from tests.ops.abn_cases import arrange, draw, run_ours
 from tests.ops.op_cases import CASES, output_and_gradient
 from wsseg.ops import inplace_abn, use_backend
-from wsseg.ops.abn.pool import stem_pool
+from wsseg.ops.abn import bottleneck_plan
+from wsseg.ops.abn.stem import stem_pool
 from wsseg.ops.kernels.build import SOURCES
+from wsseg.ops.tokens import added_and_normed
 
 pytestmark = pytest.mark.gpu
 
@@ -50,11 +52,25 @@ def run_synced():
 
 def run_bottleneck():
     block, x = block_on("cuda", stride=2), input_on("cuda")
-    with torch.autocast("cuda", x.dtype):
+    with torch.autocast("cuda", x.dtype), pytest.MonkeyPatch.context() as patch:
         block(x).sum().backward()
+        patch.setattr(bottleneck_plan, "_LEAST_PIXELS_TO_FOLD", 0)
+        block(input_on("cuda", size=8)).sum().backward()
 
 
-PARTS = {"ops": run_ops, "abn": run_abn, "synced": run_synced, "bottleneck": run_bottleneck}
+def run_tokens():
+    for width in (8, 768, 1032):
+        values = torch.randn(3, 5, width, device="cuda").half()
+        added_and_normed(values, values, torch.ones(width).cuda(), torch.nn.LayerNorm(width).cuda())
+
+
+PARTS = {
+    "ops": run_ops,
+    "abn": run_abn,
+    "synced": run_synced,
+    "bottleneck": run_bottleneck,
+    "tokens": run_tokens,
+}
 
 
 @pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")

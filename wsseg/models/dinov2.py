@@ -6,12 +6,14 @@ transformers renames the layers from release to release, and is slow to import.
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from wsseg.models.features import Backbone, Features, token_features
+from wsseg.ops.tokens import added, added_and_normed, linear_gelu, normed
 
 _EPS = 1e-6
 # What a state dict from a newer transformers calls these layers.
@@ -48,15 +50,12 @@ class Dinov2(Backbone):
             patches = self.layernorm(patches)  # (N, h * w, D)
             return patches.reshape(images.shape[0], height, width, self.channels).permute(0, 3, 1, 2)
 
-        tokens, taken = self.embeddings(images), []
+        in_half, taken = _runs_in_half(images), []
         precision: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
-        if _runs_in_half(images):
-            # The cache of cast weights does not tell one type from another.
-            tokens, precision = (
-                tokens.half(),
-                torch.autocast(images.device.type, torch.half, cache_enabled=False),
-            )
+        if in_half:  # The cache of cast weights does not tell one type from another.
+            precision = torch.autocast(images.device.type, torch.half, cache_enabled=False)
         with precision:
+            tokens = self.embeddings.in_half(images) if in_half else self.embeddings(images)
             for number, block in enumerate(self.encoder["layer"].children(), start=1):
                 tokens = block(tokens)
                 if number in self.layers:
@@ -88,16 +87,32 @@ class _Embeddings(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """-> the class token, the registers and the patches, (N, 1 + registers + h * w, D)."""
-        patches, positions = self.patch_embeddings["projection"](images), self.position_embeddings
-        grid = positions[:, 1:].unflatten(1, (self.grid, -1)).permute(0, 3, 1, 2)
-        resize = (
-            self._resized_by_products if grid.is_cuda and not torch.compiler.is_exporting() else self._resized
-        )
-        patches = patches + resize(grid, *patches.shape[2:])
-        leading = [self.cls_token + positions[:, :1], *([self.register_tokens] if self.registers else [])]
-        return torch.cat(
-            [*(t.expand(images.shape[0], -1, -1) for t in leading), patches.flatten(2).mT], dim=1
-        )
+        patches = self.patch_embeddings["projection"](images)
+        patches = patches + self._positions(*patches.shape[2:])
+        return torch.cat([*self._leading(images.shape[0]), patches.flatten(2).mT], dim=1)
+
+    def in_half(self, images: Tensor) -> Tensor:
+        """`forward` in float16, as a matrix product: cuDNN is slow on three channels."""
+        projection = cast(nn.Conv2d, self.patch_embeddings["projection"])
+        side = projection.kernel_size[0]
+        patches = images.unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 4, 5, 1)
+        rows = patches.to(torch.half, memory_format=torch.contiguous_format).flatten(3).flatten(1, 2)
+        weight = projection.weight.permute(0, 2, 3, 1).flatten(1)
+        tokens = F.linear(rows, weight, projection.bias)
+        tokens += self._positions(*patches.shape[1:3]).flatten(2).mT.half().contiguous()
+        return torch.cat([*(each.half() for each in self._leading(len(images))), tokens], dim=1)
+
+    def _leading(self, count: int) -> list[Tensor]:
+        first = self.cls_token + self.position_embeddings[:, :1]
+        return [
+            each.expand(count, -1, -1)
+            for each in (first, *([self.register_tokens] if self.registers else []))
+        ]
+
+    def _positions(self, height: int, width: int) -> Tensor:
+        grid = self.position_embeddings[:, 1:].unflatten(1, (self.grid, -1)).permute(0, 3, 1, 2)
+        by_products = grid.is_cuda and not torch.compiler.is_exporting()
+        return (self._resized_by_products if by_products else self._resized)(grid, height, width)
 
     def _resized(self, grid: Tensor, height: int, width: int) -> Tensor:
         return F.interpolate(grid, (height, width), mode="bicubic", antialias=self.antialias)
@@ -126,26 +141,13 @@ class _Block(nn.Module):
         self.layer_scale2 = nn.ParameterDict({"lambda1": torch.ones(width)})
 
     def forward(self, tokens: Tensor) -> Tensor:
-        normed = _normed(tokens, self.norm1)
+        inputs = normed(tokens, self.norm1)
         query, key, value = (
-            linear(normed).unflatten(2, (self.heads, -1)).transpose(1, 2)  # (N, heads, tokens, D / heads)
+            linear(inputs).unflatten(2, (self.heads, -1)).transpose(1, 2)  # (N, heads, tokens, D / heads)
             for linear in self.attention["attention"].children()
         )
         mixed = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
-        tokens = _added(
-            tokens, self.attention.get_submodule("output.dense")(mixed), self.layer_scale1["lambda1"]
-        )
-        hidden = F.gelu(self.mlp["fc1"](_normed(tokens, self.norm2)))
-        return _added(tokens, self.mlp["fc2"](hidden), self.layer_scale2["lambda1"])
-
-
-def _normed(tokens: Tensor, norm: nn.LayerNorm) -> Tensor:
-    if tokens.dtype != torch.half:
-        return norm(tokens)
-    with torch.autocast(tokens.device.type, enabled=False):  # autocast would widen this to float32
-        return F.layer_norm(tokens, norm.normalized_shape, norm.weight.half(), norm.bias.half(), norm.eps)
-
-
-def _added(tokens: Tensor, update: Tensor, scale: Tensor) -> Tensor:
-    """One kernel rounds otherwise than two, so float32 keeps its two."""
-    return tokens.addcmul(update, scale.half()) if tokens.dtype == torch.half else tokens + update * scale
+        update = self.attention.get_submodule("output.dense")(mixed)
+        tokens, inputs = added_and_normed(tokens, update, self.layer_scale1["lambda1"], self.norm2)
+        hidden = linear_gelu(inputs, cast(nn.Linear, self.mlp["fc1"]))
+        return added(tokens, self.mlp["fc2"](hidden), self.layer_scale2["lambda1"])

@@ -29,10 +29,11 @@ RECIPES = {
 }
 # Test-time settings by family. DINOv2's patches are coarse, so it sees images larger than in training.
 _MAGNIFICATION = {"dinov2": 1.25, "ensemble": 1.25}
+# The lower scale is that of training: a fine pattern of one size can be lost at any other.
+_FINE_SCALES = [0.8, 1.0]
 _INFERENCE: dict[str, dict[str, Any]] = {
     "dinov2": {"refine_iterations": 5, "min_tag_probability": 0.1},
-    # The lower scale is that of training: a fine pattern of one size can be lost at any other.
-    "ensemble": {"scales": [0.8, 1.0], "refine_iterations": 3, "stretch": True},
+    "ensemble": {"scales": _FINE_SCALES, "refine_iterations": 3, "stretch": True},
     "resnet": {"threshold": 0.4, "min_tag_probability": 0.2},
     "scratch": {"min_tag_probability": 0.1},
 }
@@ -42,7 +43,7 @@ FOR_SMALL_THINGS = {
     "min_tag_probability": 0.0,
     "threshold": 0.3,
     "refine_iterations": 3,
-    "scales": [0.8, 1.0],
+    "scales": _FINE_SCALES,
 }
 FOR_LARGE_THINGS = {
     "min_tag_probability": 0.1,

@@ -82,8 +82,9 @@ def _starting_workers() -> Iterator[None]:
             # Terminals and schedulers signal every process, but the step under way still needs its batch.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
             undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-        gc.freeze()  # A forked worker would crash if it collected garbage that holds GPU memory.
-        undo.callback(gc.unfreeze)
+        if gc.isenabled():  # A forked worker would crash if it collected garbage that holds GPU memory.
+            gc.disable()
+            undo.callback(gc.enable)
         yield
 
 
@@ -91,6 +92,8 @@ def _start_worker(_number: int) -> None:
     """A worker ends with its parent, whose lock on the run's folder it shares, and on its SIGTERM."""
     parent = multiprocessing.parent_process()
     assert parent is not None
+    gc.freeze()  # It collects only its own garbage.
+    gc.enable()
 
     def follow() -> None:
         parent.join()

@@ -59,8 +59,11 @@ class Projection:
         self.axes = axes[:, -width:].to(rows.device)
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        centred = (tokens - self.mean).to(tokens.dtype)
-        return F.normalize((centred @ self.axes.to(tokens.dtype)).float(), dim=-1).to(tokens.dtype)
+        # `out` rounds once, and spares a float32 copy.
+        centred = torch.sub(tokens, self.mean, out=tokens.new_empty(tokens.shape))
+        reduced = centred @ self.axes.to(tokens.dtype)
+        lengths = torch.linalg.vector_norm(reduced, dim=-1, keepdim=True, dtype=torch.float32)
+        return reduced.div_(lengths.clamp_(min=1e-12))
 
 
 class Reducer:
@@ -134,9 +137,19 @@ class Witnesses:
         images = torch.arange(len(tags), device=tags.device)
         for classes in tags.topk(max(1, int(tags.sum(dim=1).max())), dim=1).indices.T:
             negatives = matches.masked_fill(self._bank_tags.T[classes][:, None] > 0, -1)
-            nearest = negatives.topk(min(_NEAREST_NEGATIVES, matches.shape[2]), dim=2).values
+            nearest = _highest(negatives, min(_NEAREST_NEGATIVES, matches.shape[2]))
             novelty[images, classes] = 1 - nearest.mean(dim=2)
         return novelty
+
+
+def _highest(values: Tensor, count: int) -> Tensor:
+    """`values.topk(count, dim=2).values`, overwriting them. On a GPU, topk takes several times as long."""
+    found = []
+    for _ in range(count):
+        value, place = values.max(dim=2, keepdim=True)
+        values.scatter_(2, place, -math.inf)
+        found.append(value)
+    return torch.cat(found, dim=2)
 
 
 def _other_matches(tokens: Tensor, bank: Tensor) -> Tensor:
