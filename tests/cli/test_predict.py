@@ -12,7 +12,7 @@ from PIL import Image
 import wsseg
 from tests.inference.networks import RESNET, clouds, save_checkpoint, to_pil
 from wsseg.cli.predict import main
-from wsseg.inference import batches, folder, images, outputs, predictor, processes, workers
+from wsseg.inference import batches, finishing, folder, images, outputs, processes, workers
 
 CLASSES = ("<b>", "=1+1", 'café "${x}"')
 
@@ -238,7 +238,7 @@ def test_reading_ahead_is_bounded_in_pixels(monkeypatch):
 
 def test_sigterm_ends_the_run_and_the_tables_list_what_is_done(monkeypatch):
     add_photos(*(f"photos/{number:02}.jpg" for number in range(30)))
-    labelled, label_pixels = [], predictor.label_pixels
+    labelled, label_pixels = [], finishing.label_pixels
 
     def label_and_signal(*arguments):
         labelled.append(results())  # whole at any moment
@@ -246,7 +246,7 @@ def test_sigterm_ends_the_run_and_the_tables_list_what_is_done(monkeypatch):
             signal.raise_signal(signal.SIGTERM)
         return label_pixels(*arguments)
 
-    monkeypatch.setattr(predictor, "label_pixels", label_and_signal)
+    monkeypatch.setattr(finishing, "label_pixels", label_and_signal)
     monkeypatch.setattr(folder, "_WRITES_AHEAD", 1)
     handler = signal.getsignal(signal.SIGTERM)
     with pytest.raises(SystemExit) as stop:

@@ -1,6 +1,7 @@
 """Mask files: 0 is background, classes count from 1, 255 is ignored."""
 
 import contextlib
+import zlib
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -91,7 +92,7 @@ def _write(path: Path, mask: Tensor | np.ndarray, note: PngInfo | None) -> None:
     image = Image.fromarray(np.ascontiguousarray(values, dtype=np.uint8))
     image.putpalette(_FLAT_PALETTE)
     with replacing(path) as draft:
-        image.save(draft, "PNG", compress_level=1, pnginfo=note)  # Masks are flat: more effort saves little.
+        image.save(draft, "PNG", compress_type=zlib.Z_RLE, pnginfo=note)  # Masks are runs of one value.
 
 
 def read_mask(

@@ -141,7 +141,8 @@ def _look(
 @contextlib.contextmanager
 def evaluating(network: torch.nn.Module, device: torch.device) -> Iterator[None]:
     """Eval mode and one precision per device, whatever a surrounding training run has set."""
-    training = [module for module in network.modules() if module.training]
+    modules = list(network.modules())
+    training = [module for module in modules if module.training]
     benchmark = torch.backends.cudnn.benchmark
     bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     try:
@@ -151,7 +152,7 @@ def evaluating(network: torch.nn.Module, device: torch.device) -> Iterator[None]
         with (
             torch.autocast(device.type, torch.bfloat16, enabled=bfloat16),
             sdpa_kernel(_ATTENTION),
-            depthwise_without_cudnn(network) if device.type == "cuda" else contextlib.nullcontext(),
+            depthwise_without_cudnn(modules) if device.type == "cuda" else contextlib.nullcontext(),
         ):
             yield
     finally:
@@ -161,7 +162,7 @@ def evaluating(network: torch.nn.Module, device: torch.device) -> Iterator[None]
 
 
 @contextlib.contextmanager
-def depthwise_without_cudnn(network: torch.nn.Module) -> Iterator[None]:
+def depthwise_without_cudnn(layers: Iterable[torch.nn.Module]) -> Iterator[None]:
     """cuDNN compiles a kernel for each depthwise layer, which takes seconds at each new view shape."""
     was_enabled = torch.backends.cudnn.enabled
 
@@ -169,7 +170,7 @@ def depthwise_without_cudnn(network: torch.nn.Module) -> Iterator[None]:
         return lambda *_: setattr(torch.backends.cudnn, "enabled", enabled)
 
     with contextlib.ExitStack() as hooks:
-        for layer in network.modules():
+        for layer in layers:
             if isinstance(layer, torch.nn.Conv2d) and 1 < layer.groups == layer.in_channels:
                 hooks.enter_context(layer.register_forward_pre_hook(setting(False)))
                 hooks.enter_context(layer.register_forward_hook(setting(was_enabled), always_call=True))

@@ -10,10 +10,11 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
+from wsseg.inference.finishing import Finished
 from wsseg.inference.images import Photo
 from wsseg.inference.outputs import ImageWriter, Results, Written
 from wsseg.inference.photo_files import PhotoFile
-from wsseg.inference.predictor import Finished, Predictor
+from wsseg.inference.predictor import Predictor
 from wsseg.inference.processes import Processes
 from wsseg.inference.workers import in_order, pool
 

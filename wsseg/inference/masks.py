@@ -24,30 +24,38 @@ def contenders(maps: Tensor, threshold: float, at_least_one: bool = False) -> Te
 
 
 def label_planes(planes: Tensor, classes: Tensor | None, threshold: float) -> tuple[Tensor, Tensor]:
-    """Planes (..., K, H, W) of `classes` (K,), or of all -> uint8 mask and its probabilities (..., H, W)."""
+    """Planes (..., K, H, W) -> uint8 mask and its probabilities (..., H, W).
+
+    They are of `classes` (K,) or (..., K), or of all.
+    """
     best, winner = planes.max(dim=-3)
-    values = winner + 1 if classes is None else (classes + 1)[winner]
-    return values.mul_(best > threshold).byte(), best
+    if classes is not None:
+        winner = (
+            classes[winner] if classes.dim() == 1 else classes.gather(-1, winner.flatten(-2)).view_as(best)
+        )
+    return (winner + 1).mul_(best > threshold).byte(), best
 
 
-def label_pixels(maps: Tensor, shape: Shape, threshold: float) -> Tensor:
-    """Upsample `maps` (..., C, h, w) to `shape` and give each pixel its likeliest class.
+def label_pixels(maps: Tensor, shape: Shape, threshold: float, classes: Tensor | None = None) -> Tensor:
+    """Upsample `maps` (..., K, h, w), of `classes` (..., K) or of all. Each pixel gets its likeliest.
 
     Returns:
-        uint8 (..., 2, H, W) on the maps' device: the mask, and its objects' probability times 255.
+        uint8 (..., 2, *shape) on the maps' device: the mask, and its objects' probability times 255.
     """
     # At the maps' own size, a GPU reads all planes in less time than choosing some takes.
     if maps.is_cuda and shape_of(maps) == shape:
-        mask, best = label_planes(maps, None, threshold)
+        mask, best = label_planes(maps, classes, threshold)
         return torch.stack([mask, best.mul_(255).round_().byte()], dim=-3)
     height, width = shape
     labelled = torch.zeros((*maps.shape[:-3], 2, height, width), dtype=torch.uint8, device=maps.device)
-    for own, out in zip(maps.reshape(-1, *maps.shape[-3:]), labelled.view(-1, 2, *shape), strict=True):
-        if len(classes := contenders(own[None], threshold)):
-            planes, rows = own[classes], max(1, STRIP_VALUES // (len(classes) * width))
+    images = zip(maps.reshape(-1, *maps.shape[-3:]), labelled.view(-1, 2, *shape), strict=True)
+    for number, (own, out) in enumerate(images):
+        if len(chosen := contenders(own[None], threshold)):
+            planes, rows = own[chosen], max(1, STRIP_VALUES // (len(chosen) * width))
+            named = chosen if classes is None else classes.reshape(-1, len(own))[number, chosen]
             for top in range(0, height, rows):
                 bottom = min(top + rows, height)
-                mask, best = label_planes(upsampled_rows(planes, shape, top, bottom), classes, threshold)
+                mask, best = label_planes(upsampled_rows(planes, shape, top, bottom), named, threshold)
                 out[0, top:bottom], out[1, top:bottom] = mask, best.mul_(255).round_()
     return labelled
 

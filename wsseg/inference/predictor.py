@@ -24,22 +24,19 @@ from torch import Tensor
 from wsseg.data import PixelFormat, read_photo
 from wsseg.inference import sam, tiles
 from wsseg.inference.batches import Seen, look_at, look_in_order
+from wsseg.inference.finishing import Finished, finish_batches
 from wsseg.inference.images import ImageLike, Photo, Reader
-from wsseg.inference.masks import label_pixels
+from wsseg.inference.masks import contenders, label_pixels
 from wsseg.inference.overlay import draw_overlay
 from wsseg.inference.pipeline import Pipeline
 from wsseg.inference.prediction import Extras, Prediction
 from wsseg.inference.regions import absorb_specks, find_boxes
 from wsseg.inference.replays import ReplayedPipeline, can_replay
 from wsseg.inference.settings import MIN_TILE, InferenceSettings
-from wsseg.inference.transfers import Download
 from wsseg.inference.views import WORKING_SIDE, Shape, resize_photos, shape_of, working_shape
-from wsseg.inference.workers import in_order
 from wsseg.models import Network
 
 _READ_AHEAD = 64  # files, for a GPU
-_DOWNLOADS_AHEAD = 64
-_ROUNDING = 1e-4  # by which upsampling may lift a probability
 _DECODED_MARGIN = 1.5  # a JPEG keeps this many times the pixels, a side, that any step looks at
 _FAR_LARGER = 3  # than the training images
 _FAR_LARGER_THAN_SIZE = 8  # where their size is not known
@@ -52,15 +49,6 @@ class Labelled(NamedTuple):
     confidence: Tensor  # uint8 (H, W): on objects, their probability times 255
     maps: Tensor  # float32 (C, h, w), at the image's `working_shape`
     tags: Tensor  # float32 (C,)
-
-
-class Finished(NamedTuple):
-    """One image's result as arrays, without its maps. Its specks are not yet absorbed."""
-
-    number: int  # the image's place in the stream
-    mask: NDArray[np.uint8]  # (H, W)
-    confidence: NDArray[np.uint8]  # (H, W)
-    tags: NDArray[np.float32]  # (C,)
 
 
 class Predictor:
@@ -177,36 +165,10 @@ class Predictor:
                 )
             return
         kind = ReplayedPipeline if many and can_replay(self.network) else Pipeline
-        pipeline, cutoff = kind(self.network, self.settings), self.settings.cutoff
+        pipeline = kind(self.network, self.settings)
         shapes: dict[int, Shape] = {}
-
-        def summary(batch: Seen) -> tuple[Download[Seen], int]:
-            """The tags, and bounds on the maps' peaks, which tell early how many planes need refining."""
-            peaks = pipeline.average([scale.amax(dim=(3, 4), keepdim=True) for scale in batch.logits], (1, 1))
-            return Download(
-                batch, torch.stack([batch.tags, pipeline.filter(peaks, batch.tags).flatten(1)])
-            ), 0
-
-        def downloads() -> Iterator[tuple[Download[list[tuple[int, NDArray[np.float32]]]], int]]:
-            batches = look_at(pipeline, len(self.classes), self._pixels(photos, shapes), self.device)
-            for batch, summed_up in in_order(map(summary, batches), 1):  # the next batch is queued meanwhile
-                tags, peaks = (
-                    dict(zip(batch.numbers, rows, strict=True)) for rows in summed_up.numpy().copy()
-                )
-                for seen in batch.parts():
-                    most = max(
-                        np.count_nonzero(peaks[number] > cutoff - _ROUNDING) for number in seen.numbers
-                    )
-                    maps, start = self._maps(pipeline, seen, most=int(most)), 0
-                    # JPEGs that were reduced to one shape may have had several.
-                    for shape, alike in itertools.groupby(seen.numbers, shapes.pop):
-                        notes = [(number, tags[number]) for number in alike]
-                        labelled = label_pixels(maps[start : (start := start + len(notes))], shape, cutoff)
-                        yield Download(notes, labelled), len(notes) * math.prod(shape)
-
-        for notes, labelled in in_order(downloads(), _DOWNLOADS_AHEAD):
-            for (number, tags), (mask, confidence) in zip(notes, labelled.numpy(), strict=True):
-                yield Finished(number, mask, confidence, tags)
+        batches = look_at(pipeline, len(self.classes), self._pixels(photos, shapes), self.device)
+        yield from finish_batches(pipeline, batches, shapes.pop)
 
     def stream(self, photos: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         """For each uint8 photo (3, H, W), in order: its maps (C, h, w) and tag probabilities (C,).
@@ -242,33 +204,22 @@ class Predictor:
         """For each photo or window, seen whole: `label`'s maps, the maps that make its mask, and its tags."""
         settings, pipeline = self.settings, Pipeline(self.network, self.settings)
         for seen in look_in_order(pipeline, len(self.classes), photos, self.device):
-            maps, tags = self._maps(pipeline, seen, all_maps)[0], seen.tags[0]
+            maps, tags = self._maps(pipeline, seen, all_maps), seen.tags[0]
             shown = pipeline.filter(maps, tags) if all_maps else maps
             if settings.sharpen:
                 shown = sam.sharpen(seen.stacks[0][0], shown, settings.cutoff)
             yield maps if all_maps else shown, shown, tags
 
-    def _maps(
-        self, pipeline: Pipeline, seen: Seen, all_maps: bool = False, most: int | None = None
-    ) -> Tensor:
-        """One stack's maps (N, C, h, w). Only planes that pass the threshold need refining.
-
-        `most` bounds their number in a photo. Counting them here means waiting for the GPU.
-        """
+    def _maps(self, pipeline: Pipeline, seen: Seen, all_maps: bool) -> Tensor:
+        """One photo's maps (C, h, w). Only planes that pass the threshold need refining."""
         [photos] = seen.stacks
         maps = pipeline.average(seen.logits, shape_of(photos))
         maps = maps if all_maps else pipeline.filter(maps, seen.tags)
-        if self.settings.refines and most != 0:
-            peaks = maps.amax(dim=(2, 3))
-            if most := most or int((peaks > self.settings.cutoff).sum(dim=1).max()):
-                planes = (
-                    torch.arange(len(maps), device=maps.device)[:, None],
-                    peaks.topk(most).indices.sort().values,
-                )
-                maps[planes] = pipeline.refine(
-                    maps[planes], resize_photos(photos, shape_of(maps), maps.device)
-                )
-        return maps
+        if self.settings.refines and len(planes := contenders(maps, self.settings.cutoff)):
+            maps[:, planes] = pipeline.refine(
+                maps[:, planes], resize_photos(photos, shape_of(maps), maps.device)
+            )
+        return maps[0]
 
     def _pixels(self, photos: Iterable[Tensor | Photo], shapes: dict[int, Shape]) -> Iterator[Tensor]:
         """Each image's pixels. Its own shape goes into `shapes`, under its number."""

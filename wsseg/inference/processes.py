@@ -22,10 +22,10 @@ import torch
 from numpy.typing import NDArray
 
 from wsseg.data import photo_size
+from wsseg.inference.finishing import Finished
 from wsseg.inference.images import Photo, Reader
 from wsseg.inference.outputs import ImageWriter, Written
 from wsseg.inference.photo_files import PhotoFile
-from wsseg.inference.predictor import Finished
 from wsseg.inference.transfers import upload
 from wsseg.inference.views import Shape
 from wsseg.inference.workers import in_order, serve_parent

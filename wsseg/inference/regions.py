@@ -105,7 +105,7 @@ def count_regions(mask: NDArray[np.uint8]) -> int:
 def measure(mask: NDArray[np.uint8], confidence: NDArray[np.uint8]) -> Measures:
     """Joins runs of pixels, which are few. Labelling the pixels of each class takes several times as long."""
     height, width = mask.shape
-    rows = max(1, _STRIP_PIXELS // width)  # sums widen to 64 bits
+    rows = max(1, _STRIP_PIXELS // width)  # sums widen the values
     runs = np.hstack([_runs(mask, confidence, top, top + rows) for top in range(0, height, rows)])
     values, y, x, lengths, masses = runs[:, runs[0].argsort(kind="stable")]
 
@@ -134,7 +134,8 @@ def _runs(mask: NDArray[np.uint8], confidence: NDArray[np.uint8], top: int, bott
     np.not_equal(strip[:, 1:], strip[:, :-1], out=is_start[:, 1:])
     starts = np.flatnonzero(is_start)
     y, x = np.divmod(starts, strip.shape[1])
-    masses = np.add.reduceat(confidence[top:bottom].ravel(), starts, dtype=np.int64)
+    widest = np.min_scalar_type(255 * strip.shape[1])  # the whole strip is copied to this type
+    masses = np.add.reduceat(confidence[top:bottom].ravel(), starts, dtype=widest).astype(np.int64)
     runs = np.stack([values := strip[y, x], y + top, x, np.diff(starts, append=strip.size), masses])
     return runs[:, (values > 0) & (values < IGNORED)]
 
