@@ -20,7 +20,7 @@ from wsseg.training.defaults import default_model
 
 IMAGES = 4_608
 CLASSES = 80
-BLOCKS = 3
+BLOCKS = range(2, 5)  # those that are timed; the first two meet new batch sizes, which cuDNN has to plan
 GPU_BYTES = 8 * 2**30
 SMALL: Config = {
     "model.vit": "{hidden_size:32,num_hidden_layers:2,num_attention_heads:2}",
@@ -41,8 +41,8 @@ class BlockWatch(Callback):
         if not self.times:
             self.blocks, end = module.feed.data.blocks, trainer.max_steps
             self.timed = self.cached = range(end // 10 + 1, end // 2)
-            if self.blocks is not None and self.blocks.count > 1:
-                first, second, last = map(self.blocks.first_step, (1, 2, min(1 + BLOCKS, self.blocks.count)))
+            if self.blocks is not None and self.blocks.count >= BLOCKS.stop:
+                first, second, last = map(self.blocks.first_step, (BLOCKS[0], BLOCKS[1], BLOCKS.stop))
                 self.timed, self.cached = range(first, last), range(first + 1, second)  # A first step fills.
         if trainer.global_step in (1, self.timed.start, self.timed.stop, self.cached.start, self.cached.stop):
             self._bench.synchronize()

@@ -1,6 +1,7 @@
 import copy
 import subprocess
 import sys
+from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from wsseg.inference import batches
 from wsseg.inference.images import Photo
 from wsseg.inference.predictor import Predictor
 from wsseg.inference.settings import InferenceSettings
+from wsseg.inference.workers import in_order
 from wsseg.ops import refine_masks
 
 EVERYTHING = {"scales": (0.75, 1, 1.5), "flip": True, "refine": True, "refine_iterations": 2}
@@ -279,3 +281,14 @@ def test_replayed_batches_give_the_masks_of_launched_ones(monkeypatch, spec):
         assert (found.mask == launched.mask).mean() > 0.999
         np.testing.assert_allclose(found.tags, launched.tags, atol=1e-3)
     assert len(calls) == 4 * 3 + 1  # of 24: for each shape, two batches and the recording; and one warm-up
+
+
+@pytest.mark.parametrize(("early", "started"), [(True, [1, 2, 3, 4, 5]), (False, [3, 4, 5, 5, 5])])
+def test_finished_tasks_come_at_once_or_leave_the_workers_enough_to_do(early, started):
+    def tasks():
+        for count[0] in range(1, 6):
+            (task := Future()).set_result(None)
+            yield task, 0
+
+    count = [0]
+    assert [count[0] for _ in in_order(tasks(), 2, early)] == started

@@ -86,7 +86,7 @@ def test_recorded_launches_give_the_bits_of_direct_ones(gpu, recompute, monkeypa
 
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
         replayed = trained()
-        assert launched == ["replay_recording"] * 8
+        assert launched == ["replay_recording"] * 10
         monkeypatch.setattr(graphs, "_MOST_ENTRIES", 0)
         direct = trained()
         assert "replay_recording" not in launched

@@ -30,7 +30,7 @@ from wsseg.inference.transfers import upload
 from wsseg.inference.views import Shape
 from wsseg.inference.workers import in_order, serve_parent
 
-_MAX_PROCESSES = 10  # each takes a while to fork, and more only wait for their parent
+_MAX_PROCESSES = 12  # each takes a while to fork, and more only wait for their parent
 _TASK_FILES = 8
 _TASKS_AHEAD = 15  # of reading, and of writing
 _SLOTS = _TASK_FILES * (_TASKS_AHEAD + 1)  # for photos, and for masks; no more are ever in use
@@ -71,7 +71,8 @@ class Processes:
             (self._workers.submit(_read, start, paths[start : start + _TASK_FILES]), 0)
             for start in range(0, len(paths), _TASK_FILES)
         )
-        for number, found in enumerate(itertools.chain.from_iterable(in_order(tasks, _TASKS_AHEAD))):
+        results = in_order(tasks, _TASKS_AHEAD, early=False)
+        for number, found in enumerate(itertools.chain.from_iterable(results)):
             if found is None:
                 yield paths[number]
             else:

@@ -76,7 +76,7 @@ def resize_photos(photos: Tensor, shape: Shape, device: torch.device) -> Tensor:
         strips = photos.split(max(1, STRIP_VALUES // (3 * width)), dim=2)
         narrow = min(width, shape[1])
         pixels = torch.cat([resize(as_float(strip), (strip.shape[2], narrow)) for strip in strips], dim=2)
-    return resize(pixels, shape).div_(255).to(device)
+    return (pixels if shape_of(pixels) == shape else resize(pixels, shape)).div_(255).to(device)
 
 
 def resize(pixels: Tensor, shape: Shape) -> Tensor:

@@ -35,14 +35,21 @@ def pool() -> Iterator[Executor]:
         threads.shutdown(cancel_futures=True)
 
 
-def in_order(tasks: Iterable[tuple[Pending[Result], int]], ahead: int) -> Iterator[Result]:
-    """The results of tasks that are started lazily, and come with the number of pixels that they hold."""
+def in_order(
+    tasks: Iterable[tuple[Pending[Result], int]], ahead: int, early: bool = True
+) -> Iterator[Result]:
+    """The results of tasks that are started lazily, and come with the number of pixels that they hold.
+
+    With `early`, all that are done come before another starts. Workers that are ahead then run dry.
+    """
     pending: deque[tuple[Pending[Result], int]] = deque()
     held = 0
     for task in tasks:
         pending.append(task)
         held += task[1]
-        while pending and (len(pending) > ahead or held > _MAX_PENDING_PIXELS or pending[0][0].done()):
+        while (
+            len(pending) > ahead or held > _MAX_PENDING_PIXELS or (early and pending and pending[0][0].done())
+        ):
             held -= pending[0][1]
             yield pending.popleft()[0].result()
     while pending:

@@ -4,6 +4,7 @@ The host, not the GPU, limits a ResNet's step. So a step only allocates, calls c
 of its launches from a `BottleneckPlan`. The kernels and the results are `block`'s.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,6 @@ from wsseg.ops.abn.bottleneck_plan import WORKSPACE_BYTES, BottleneckPlan
 from wsseg.ops.abn.common import refuse_second_derivatives
 from wsseg.ops.abn.convolutions import has_blas
 from wsseg.ops.abn.rebuild import convolution_backward, without_autocast
-from wsseg.ops.kernels.backend import launch_raw
 
 _ROWS = torch.channels_last
 _INPUT_AND_WEIGHT = (True, True, False)
@@ -36,7 +36,7 @@ def _rows(x: Tensor) -> Tensor:
 
 
 class _Bottleneck(torch.autograd.Function):
-    """The names are those of `BottleneckPlan`, and `shortcut` is the output of a fourth convolution."""
+    """The names are those of `BottleneckPlan`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, plan: BottleneckPlan, recompute: bool, *_: Tensor) -> Tensor:
@@ -47,21 +47,20 @@ class _Bottleneck(torch.autograd.Function):
         first = activated if recompute else torch.empty_like(activated)
         plan.replays.run(plan.forward_head, *buffers, _address(x), _address(first), _address(activated))
 
-        weight = state.as_strided(*plan.weight_views[1])
-        middle = _rows(torch.convolution(activated, weight, None, *plan.geometries[1]))
-        residual, shortcut = x, None
-        if len(plan.norms) > 3:
-            shortcut = _shortcut(x, plan, state)
-            residual = shortcut if recompute else torch.empty_like(shortcut)
-            name, *values = plan.norms[3].forward(buffers[0], _address(shortcut), _address(residual))
-            launch_raw(name, plan.device, *values)
-
+        weight = state.as_strided(*plan.middle_weight)
+        middle = _rows(torch.convolution(activated, weight, None, *plan.middle_geometry))
         out = x.new_empty_strided(*plan.outer)
         last = out if recompute else torch.empty_like(out)
-        tensors = middle, activated, last, residual, out
-        plan.replays.run(plan.forward_tail, *buffers, *map(_address, tensors))
+        residual, kept = x, [] if recompute else [first, last]
+        if plan.shortcut_stride:
+            residual, sampled = torch.empty_like(out), _sampled(x, plan)
+            shortcut = residual if recompute else torch.empty_like(out)
+            plan.replays.run(plan.forward_shortcut, *buffers, *map(_address, (sampled, shortcut, residual)))
+            kept += [] if recompute else [shortcut]
+        plan.replays.run(
+            plan.forward_tail, *buffers, *map(_address, (middle, activated, last, residual, out))
+        )
         ctx.plan = plan
-        kept = () if recompute else (first, last) if shortcut is None else (first, last, shortcut)
         ctx.save_for_backward(state.view(torch.int16), x, middle, out, *kept)  # bits that no hook may round
         return out
 
@@ -76,43 +75,43 @@ class _Bottleneck(torch.autograd.Function):
         activated, grad_middle = x.new_empty_strided(*plan.inner), torch.empty_like(middle)
         grad_last, grad_x = torch.empty_like(out), torch.empty_like(out)
         first, last = kept[:2] or (torch.empty_like(activated), grad_last)
+        tensors: tuple[Tensor, ...]
         tensors = x, first, middle, last, out, grad, activated, grad_middle, grad_last, grad_x
         plan.replays.run(plan.backward_tail, *buffers, not kept, *map(_address, tensors))
+        if plan.shortcut_stride:
+            sampled = _sampled(x, plan)
+            grad_residual, grad_x = grad_x, torch.empty_like(sampled)
+            tensors = sampled, kept[2] if kept else grad_last, grad_residual, grad_x
+            plan.replays.run(plan.backward_shortcut, *buffers, not kept, *map(_address, tensors))
+            del sampled, grad_residual
         del tensors, last, grad_last
 
-        vectors = grads.unsafe_split_with_sizes(plan.grad_splits)
-        shortcut_grads: tuple[Tensor, ...] = ()
-        weight = state.as_strided(*plan.weight_views[1])
+        weight = state.as_strided(*plan.middle_weight)
         with without_autocast(x):
             grad_activated, grad_weight, _ = convolution_backward(
-                grad_middle, activated, weight, None, *plan.geometries[1], _INPUT_AND_WEIGHT
+                grad_middle, activated, weight, None, *plan.middle_geometry, _INPUT_AND_WEIGHT
             )
-            del activated, grad_middle
-            if len(plan.norms) > 3:
-                grad_x, grad_shortcut = _through_shortcut(grad_x, x, kept[2:], plan, state, buffers[1])
-                shortcut_grads = (grad_shortcut, *vectors[6:8])
-        grad_activated = _rows(grad_activated)
-        plan.replays.run(plan.backward_head, *buffers, *map(_address, (x, first, grad_activated, grad_x)))
+        del activated, grad_middle
+        grad_activated, grad_sampled = _rows(grad_activated), grad_x
+        if is_strided := grad_x.shape != x.shape:
+            grad_x = torch.empty_like(x)
+        tensors = x, first, grad_activated, grad_x
+        plan.replays.run(plan.backward_head, *buffers, not is_strided, *map(_address, tensors))
+        if is_strided:
+            _under_shortcut(grad_x, plan).add_(grad_sampled)
 
-        grad_first_weight, grad_last_weight = (grads.as_strided(*view) for view in plan.grad_views)
-        chain = grad_first_weight, *vectors[:2], grad_weight, *vectors[2:4], grad_last_weight, *vectors[4:6]
-        return grad_x, None, None, *chain, *shortcut_grads
+        weights = [grads.as_strided(*view) for view in plan.grad_views]
+        weights.insert(1, grad_weight)
+        vectors = grads.unsafe_split_with_sizes(plan.grad_splits)[:-1]
+        by_stage = zip(weights, vectors[::2], vectors[1::2], strict=True)
+        return grad_x, None, None, *itertools.chain(*by_stage)
 
 
-def _shortcut(x: Tensor, plan: BottleneckPlan, state: Tensor) -> Tensor:
-    return _rows(torch.convolution(x, state.as_strided(*plan.weight_views[3]), None, *plan.geometries[3]))
+def _sampled(x: Tensor, plan: BottleneckPlan) -> Tensor:
+    return x if plan.shortcut_stride == (1, 1) else _rows(_under_shortcut(x, plan))
 
 
-def _through_shortcut(
-    grad: Tensor, x: Tensor, kept: Sequence[Tensor], plan: BottleneckPlan, state: Tensor, grads: int
-) -> tuple[Tensor, Tensor]:
-    """The gradients of `x` and of the shortcut's weight. Overwrites `grad`."""
-    shortcut = kept[0] if kept else _shortcut(x, plan, state)
-    name, *values = plan.norms[3].backward(_address(state), grads, *map(_address, (grad, shortcut, grad)))
-    launch_raw(name, plan.device, *values)
-    del shortcut
-    weight = state.as_strided(*plan.weight_views[3])
-    grad_x, grad_weight, _ = convolution_backward(
-        grad, x, weight, None, *plan.geometries[3], _INPUT_AND_WEIGHT
-    )
-    return _rows(grad_x), grad_weight
+def _under_shortcut(x: Tensor, plan: BottleneckPlan) -> Tensor:
+    """A view of the pixels that the shortcut reads."""
+    down, across = plan.shortcut_stride
+    return x[:, :, ::down, ::across]

@@ -75,16 +75,18 @@ class _BoundNorm:
 class BottleneckPlan:
     """Holds the addresses of the block's tensors: it is good only while those and the settings stay.
 
-    cuDNN's convolutions cut forward and backward into two series of launches each, which take addresses.
+    cuDNN's 3x3 convolution cuts forward and backward into two series of launches each, which take addresses.
     `first`, `middle` and `last` are the convolutions' outputs, and `activated` that of an inner ABN.
     `state` holds the cast weights, the ABNs' stats and room for partial sums. `grads` holds the gradients
-    of the ABNs' parameters and of the two 1x1 weights.
+    of the ABNs' parameters and of the 1x1 weights. A shortcut, if there is one, reads `sampled`, which is the
+    input at its stride.
     """
 
     def __init__(self, x: Tensor, stages: Sequence[Stage], shapes: Sequence[torch.Size]) -> None:
         self.device, self.dtype = x.get_device(), DTYPE_CODES[x.dtype]
         self.replays = Replays(self.device)
-        self.geometries = [stage.geometry for stage in stages]
+        self.middle_geometry = stages[1].geometry
+        self.shortcut_stride = tuple(stages[3].geometry.stride) if len(stages) > 3 else ()
         self.norms = [_BoundNorm(stage.norm, shape, x) for stage, shape in zip(stages, shapes, strict=True)]
         self.inner, self.outer = (
             (shape, torch.empty(shape, device="meta", memory_format=_ROWS).stride())
@@ -92,7 +94,10 @@ class BottleneckPlan:
         )
         weights, widths = [stage.weight for stage in stages], [shape[1] for shape in shapes]
         # The pixels, inputs and outputs of the 1x1 convolutions.
-        self._products = {i: (shapes[i].numel() // widths[i], weights[i].shape[1], widths[i]) for i in (0, 2)}
+        pointwise = (0, *range(2, len(stages)))
+        self._products = {
+            i: (shapes[i].numel() // widths[i], weights[i].shape[1], widths[i]) for i in pointwise
+        }
         self._sources = [(weight.data_ptr(), weight.numel()) for weight in weights]
         self._lay_out_state(weights, widths)
         self._lay_out_grads(weights, widths)
@@ -101,10 +106,7 @@ class BottleneckPlan:
         casts, stats = [2 * each.numel() for each in weights], [4 * STATS_ROWS * width for width in widths]
         *starts, partials, size = _offsets([*casts, *stats, max(norm.plan.partials for norm in self.norms)])
         self.state_size, self._casts = size // 2, starts[: len(weights)]
-        self.weight_views = [
-            (weight.shape, weight.stride(), start // 2)
-            for weight, start in zip(weights, self._casts, strict=True)
-        ]
+        self.middle_weight = weights[1].shape, weights[1].stride(), self._casts[1] // 2
         for norm, start in zip(self.norms, starts[len(weights) :], strict=True):
             norm.stats, norm.partials = start, partials
 
@@ -129,6 +131,14 @@ class BottleneckPlan:
         yield bind
         yield self._pointwise(blas, 0, state, x, first)
         yield self.norms[0].forward(state, first, activated)
+
+    def forward_shortcut(
+        self, state: int, workspace: int, sampled: int, shortcut: int, residual: int
+    ) -> Iterator[Launch]:
+        bind, blas = self._blas(workspace)
+        yield bind
+        yield self._pointwise(blas, 3, state, sampled, shortcut)
+        yield self.norms[3].forward(state, shortcut, residual)
 
     def forward_tail(
         self, state: int, workspace: int, middle: int, activated: int, last: int, residual: int, out: int
@@ -158,15 +168,29 @@ class BottleneckPlan:
             yield self._pointwise(blas, 0, state, x, first)
         yield self.norms[0].rebuild(state, first, activated)
 
-    def backward_head(
-        self, state: int, grads: int, workspace: int, x: int, first: int, grad_activated: int, grad_x: int
+    def backward_shortcut(
+        self, state: int, grads: int, workspace: int, recompute: int, sampled: int, shortcut: int, grad: int,
+        grad_sampled: int,
     ) -> Iterator[Launch]:
-        """Adds to `grad_x`."""
+        """Overwrites `grad`. With `recompute`, fills `shortcut`."""
+        bind, blas = self._blas(workspace)
+        yield bind
+        if recompute:
+            yield self._pointwise(blas, 3, state, sampled, shortcut)
+        yield self.norms[3].backward(state, grads, grad, shortcut, grad)
+        buffers = state, grads, workspace
+        yield from self._pointwise_backward(blas, 3, buffers, grad, sampled, grad_sampled, add=False)
+
+    def backward_head(
+        self, state: int, grads: int, workspace: int, add: int, x: int, first: int, grad_activated: int,
+        grad_x: int,
+    ) -> Iterator[Launch]:
+        """Fills `grad_x`, or with `add` adds to it."""
         bind, blas = self._blas(workspace)
         yield bind
         yield self.norms[0].backward(state, grads, grad_activated, first, grad_activated)
         buffers = state, grads, workspace
-        yield from self._pointwise_backward(blas, 0, buffers, grad_activated, x, grad_x, add=True)
+        yield from self._pointwise_backward(blas, 0, buffers, grad_activated, x, grad_x, bool(add))
 
     def _pointwise(self, blas: Launch, index: int, state: int, x: int, out: int) -> Launch:
         return "pointwise_forward", *blas, *self._products[index], x, state + self._casts[index], out
@@ -204,6 +228,8 @@ def plan_bottleneck(x: Tensor, stages: Sequence[Stage]) -> BottleneckPlan | None
         all(stage.is_pointwise for stage in (stages[0], *stages[2:]))
         and stages[0].geometry == stages[2].geometry == PLAIN
         and (stages[0].weight.shape[1], stages[2].weight.shape[1]) == (x.shape[1], middle[1])
+        and all(stage.geometry._replace(stride=(1, 1)) == PLAIN for stage in stages[3:])
+        and all(stage.weight.shape[1] == x.shape[1] for stage in stages[3:])
         and (shortcut[0] if shortcut else x.shape) == outer
         and middle.numel() <= inner.numel() < 2**31  # the second activation takes the first one's memory
         and all(_is_usual(stage, shape, x) for stage, shape in zip(stages, shapes, strict=True))

@@ -11,7 +11,9 @@ from wsseg.ops.abn.rebuild import convolution_dtype, is_traced, ordinary
 from wsseg.ops.checks import FLOATS
 from wsseg.ops.kernels.backend import launch, uses_kernels
 
-_GROUP = 8  # pixels of a row, whose bands count as the channels of one
+# cuDNN is slow on three channels. So a cell of 2 x 8 pixels, padded to 4 bands, counts as one pixel of
+# 64 channels. Then the stem is a 4x2 convolution, which gives four of its outputs side by side.
+_CELL_WIDTH = 8
 
 
 def suits_stem_convolution(x: Tensor, weight: Tensor) -> bool:
@@ -22,19 +24,21 @@ def suits_stem_convolution(x: Tensor, weight: Tensor) -> bool:
         and x.is_contiguous(memory_format=torch.channels_last)
         and x.numel() > 0
         and (x.shape[1], *weight.shape[1:]) == (3, 3, 7, 7)
-        and x.shape[3] % _GROUP == 0
+        and x.shape[3] % _CELL_WIDTH == 0
     )
 
 
 def stem_convolution(x: Tensor, weight: Tensor) -> Tensor:
-    """`conv2d(x, weight, stride=2, padding=3)` for a 7x7 weight. cuDNN is slow on three channels."""
-    (samples, bands, height, width), outputs = x.shape, len(weight)
-    groups = x.permute(0, 2, 3, 1).view(samples, height, -1, _GROUP * bands).permute(0, 3, 1, 2)
-    # A copy of the weight for each of a group's outputs, shifted to its place among three groups.
-    copies = F.pad(weight, (11, 12)).unfold(3, 3 * _GROUP, 2).flip(3).unflatten(4, (3, _GROUP))
-    wide = copies.permute(3, 0, 2, 4, 5, 1).reshape(-1, 7, 3, _GROUP * bands).permute(0, 3, 1, 2)
-    out = F.conv2d(groups, wide, None, (2, 1), (3, 1))
-    return out.permute(0, 2, 3, 1).reshape(samples, -1, width // 2, outputs).permute(0, 3, 1, 2)
+    """`conv2d(x, weight, stride=2, padding=3)` for a 7x7 weight."""
+    samples, _, height, width = x.shape
+    pixels = x.permute(0, 2, 3, 1).to(convolution_dtype(x, weight))
+    padded = F.pad(pixels, (0, 1, 3, 5, 3, 3 + height % 2))
+    cells = padded.view(samples, -1, 2, width // _CELL_WIDTH + 1, 32).transpose(2, 3).flatten(3)
+    # A copy of the weight for each of the four outputs, shifted by its stride: (O, band, 8, copy, 16).
+    copies = F.pad(weight, (6, 9, 0, 1, 0, 1)).unfold(3, 2 * _CELL_WIDTH, 2).flip(3)
+    wide = copies.view(-1, 4, 4, 2, 4, 2, _CELL_WIDTH).permute(4, 0, 2, 5, 3, 6, 1).reshape(-1, 4, 2, 64)
+    out = F.conv2d(cells.permute(0, 3, 1, 2), wide.permute(0, 3, 1, 2))
+    return out.permute(0, 2, 3, 1).reshape(samples, -1, width // 2, len(weight)).permute(0, 3, 1, 2)
 
 
 def stem_pool(x: Tensor) -> Tensor:

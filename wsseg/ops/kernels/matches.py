@@ -7,7 +7,8 @@ from torch import Tensor
 
 _IMAGES_PER_BLOCK = 32
 _BANK_TOKENS_PER_STEP = 64
-_LARGE_SHARED_MEMORY = 160 * 1024
+# Rows, warps and stages, by the KiB of shared memory that they need.
+_TILINGS = {224: (256, 16, 3), 160: (128, 8, 3), 0: (64, 4, 1)}
 
 
 @triton.jit(do_not_specialize=["num_rows", "num_images"])
@@ -43,8 +44,8 @@ def run(rows: Tensor, bank: Tensor) -> Tensor:
     """Contiguous (Q, D) and (B, T, D), with D a power of two from 16 to 256 -> (Q, B)."""
     out = rows.new_empty((len(rows), len(bank)))
     properties = torch.cuda.get_device_properties(rows.device)
-    roomy = properties.shared_memory_per_block_optin > _LARGE_SHARED_MEMORY  # type: ignore[attr-defined]
-    block, warps, stages = (128, 8, 3) if roomy else (64, 4, 1)
+    room = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    block, warps, stages = next(tiling for least, tiling in _TILINGS.items() if room > least * 1024)
     grid = (triton.cdiv(len(rows), block), triton.cdiv(len(bank), _IMAGES_PER_BLOCK))
     sizes = (len(rows), *bank.shape, block, _BANK_TOKENS_PER_STEP, _IMAGES_PER_BLOCK)
     with torch.cuda.device(rows.device):
