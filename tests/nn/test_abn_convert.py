@@ -308,3 +308,18 @@ def test_a_step_never_waits_and_replays_from_a_cuda_graph(activation, dtype):
     with use_backend("cuda"), torch.backends.cudnn.flags(enabled=True, deterministic=True):
         assert_replays_from_a_cuda_graph(gradients, photos, 1e-5)
     assert model.bn1.num_batches_tracked == 3
+
+
+def test_the_stem_and_the_last_pooling_equal_the_plain_ones_under_autocast(device):
+    plain = small_resnet().to(device, memory_format=torch.channels_last)
+    ours = convert_batchnorm(copy.deepcopy(plain))
+    photos = torch.randn(3, 3, 33, 32).to(device, memory_format=torch.channels_last)
+    results = []
+    for model in (ours, plain):
+        with torch.autocast(photos.device.type, torch.bfloat16):
+            maps = model.conv1(photos)
+            pooled = model.avgpool(maps)
+        results.append([maps, pooled, *torch.autograd.grad(pooled.square().sum(), model.conv1.weight)])
+    for got, expected in zip(*results, strict=True):
+        assert got.dtype == expected.dtype
+        assert_near(got, expected, 0.03)

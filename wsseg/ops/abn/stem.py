@@ -33,7 +33,7 @@ def stem_convolution(x: Tensor, weight: Tensor) -> Tensor:
     samples, _, height, width = x.shape
     pixels = x.permute(0, 2, 3, 1).to(convolution_dtype(x, weight))
     padded = F.pad(pixels, (0, 1, 3, 5, 3, 3 + height % 2))
-    cells = padded.view(samples, -1, 2, width // _CELL_WIDTH + 1, 32).transpose(2, 3).flatten(3)
+    cells = padded.reshape(samples, -1, 2, width // _CELL_WIDTH + 1, 32).transpose(2, 3).flatten(3)
     # A copy of the weight for each of the four outputs, shifted by its stride: (O, band, 8, copy, 16).
     copies = F.pad(weight, (6, 9, 0, 1, 0, 1)).unfold(3, 2 * _CELL_WIDTH, 2).flip(3)
     wide = copies.view(-1, 4, 4, 2, 4, 2, _CELL_WIDTH).permute(4, 0, 2, 5, 3, 6, 1).reshape(-1, 4, 2, 64)
