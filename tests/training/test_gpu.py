@@ -51,7 +51,7 @@ def teacher(tmp_path_factory):
 
 @pytest.fixture
 def watched_steps(monkeypatch):
-    """Makes a wait for the GPU an error before the last step, except in filling a cache or fitting seeds."""
+    """Makes a wait for the GPU an error before the last step, except in setting up, filling or fitting."""
     steps, keep_loss = [], FiniteGuard.on_train_batch_end
 
     def end_step(guard, trainer, *rest):
@@ -73,6 +73,7 @@ def watched_steps(monkeypatch):
 
     monkeypatch.setattr(FiniteGuard, "on_train_start", lambda *_: torch.cuda.set_sync_debug_mode("error"))
     monkeypatch.setattr(FiniteGuard, "on_train_batch_end", end_step)
+    monkeypatch.setattr(feed.Feed, "__init__", unwatched(feed.Feed.__init__))
     monkeypatch.setattr(Sources, "_fill", unwatched(Sources._fill))
     monkeypatch.setattr(feed, "fit_seeds", unwatched(feed.fit_seeds))
     yield steps
