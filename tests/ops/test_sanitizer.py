@@ -14,9 +14,11 @@ import torch.distributed as dist
 from tests.nn.test_abn_bottleneck import block_on, input_on
 from tests.ops.abn_cases import arrange, draw, run_ours
 from tests.ops.op_cases import CASES, output_and_gradient
+from tests.ops.test_join import maps_on
 from wsseg.ops import inplace_abn, use_backend
 from wsseg.ops.abn import bottleneck_plan
 from wsseg.ops.abn.stem import stem_pool
+from wsseg.ops.join import joined
 from wsseg.ops.kernels.build import SOURCES
 from wsseg.ops.tokens import added_and_normed
 
@@ -36,8 +38,8 @@ def run_abn():
     layers = [("leaky_relu", True, False), ("relu", True, True), ("elu", False, True)]
     for shape, (dtype, _), layout in itertools.product(shapes, FORMATS, ("contiguous", "channels_last")):
         inputs = draw(shape, dtype)
-        for activation, training, joined in layers:
-            run_ours(inputs, "cuda", layout, activation, False, training, joined)
+        for activation, training, has_residual in layers:
+            run_ours(inputs, "cuda", layout, activation, False, training, has_residual)
         if len(shape) == 4:
             stem_pool(arrange(inputs[0].cuda(), layout).requires_grad_()).sum().backward()
 
@@ -64,12 +66,18 @@ def run_tokens():
         added_and_normed(values, values, torch.ones(width).cuda(), torch.nn.LayerNorm(width).cuda())
 
 
+def run_join():
+    for small, large in (((5, 7), (18, 25)), ((1, 2), (9, 4))):
+        joined(maps_on("cuda", torch.half, 16, small), maps_on("cuda", torch.half, 8, large)).sum().backward()
+
+
 PARTS = {
     "ops": run_ops,
     "abn": run_abn,
     "synced": run_synced,
     "bottleneck": run_bottleneck,
     "tokens": run_tokens,
+    "join": run_join,
 }
 
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from wsseg.models.features import MASK_STRIDE, Features
 from wsseg.nn import InPlaceABN
 from wsseg.ops import reduce_back_mean
+from wsseg.ops.join import joined
 
 BACKGROUND_LOGIT = 1.0
 
@@ -101,10 +102,7 @@ class MaskHead(nn.Module):
             context = self.balance(torch.cat([features.layers, context], dim=1))
         if gains is not None:
             context = context * gains[:, :, None, None].to(context.dtype)
-        context = self.context(context)
-        with torch.autocast(context.device.type, enabled=False):  # autocast would widen this to float32
-            context = F.interpolate(context, detail.shape[2:], mode="bilinear")
-        return self.classifier(self.join(torch.cat([context, detail], dim=1)))
+        return self.classifier(self.join(joined(self.context(context), detail)))
 
 
 def _layer(

@@ -1,0 +1,61 @@
+"""Where the mask head's context meets its detail."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from wsseg.ops.kernels.backend import launch, needs_dispatcher, uses_kernels
+
+_ROWS = torch.channels_last
+_ACCESS = 8  # channels
+_MOST_VALUES = 2**31
+_resize_backward = torch.ops.aten.upsample_bilinear2d_backward
+
+
+def joined(coarse: Tensor, fine: Tensor) -> Tensor:
+    """Maps (N, A, h, w), resized bilinearly, and then maps (N, B, H, W) -> (N, A + B, H, W)."""
+    if _suits_kernels(coarse, fine):
+        return _Join.apply(coarse, fine)
+    with torch.autocast(coarse.device.type, enabled=False):  # autocast would widen this to float32
+        coarse = F.interpolate(coarse, fine.shape[2:], mode="bilinear")
+    return torch.cat([coarse, fine], dim=1)
+
+
+def _suits_kernels(coarse: Tensor, fine: Tensor) -> bool:
+    return (
+        not needs_dispatcher(coarse)
+        and uses_kernels(coarse)
+        and coarse.dtype == fine.dtype
+        and coarse.element_size() == 2
+        and all(map(_is_by_rows, (coarse, fine)))
+        and 0 < fine[:, 0].numel() * (coarse.shape[1] + fine.shape[1]) < _MOST_VALUES
+    )
+
+
+def _is_by_rows(maps: Tensor) -> bool:
+    return maps.is_contiguous(memory_format=_ROWS) and maps.shape[1] % _ACCESS == maps.data_ptr() % 16 == 0
+
+
+def _sizes(coarse: torch.Size, out: torch.Size) -> tuple[int, ...]:
+    return out[0], coarse[1] // _ACCESS, *coarse[2:], out[1] // _ACCESS, *out[2:]
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, coarse: Tensor, fine: Tensor) -> Tensor:
+        shape, ctx.shape = (len(fine), coarse.shape[1] + fine.shape[1], *fine.shape[2:]), coarse.shape
+        out = torch.empty(shape, dtype=fine.dtype, device=fine.device, memory_format=_ROWS)
+        launch("join", out, out.dtype, *_sizes(coarse.shape, out.shape), coarse, fine, out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        resized, grad_fine = grad.tensor_split([ctx.shape[1]], dim=1)
+        if torch.is_grad_enabled():  # for a second derivative
+            return _resize_backward(resized, grad.shape[2:], ctx.shape, False), grad_fine
+        grad = grad if _is_by_rows(grad) else grad.clone(memory_format=_ROWS)
+        grad_coarse = torch.empty(ctx.shape, dtype=grad.dtype, device=grad.device, memory_format=_ROWS)
+        launch("join_backward", grad, grad.dtype, *_sizes(ctx.shape, grad.shape), grad, grad_coarse)
+        return grad_coarse, grad_fine
