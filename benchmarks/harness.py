@@ -173,10 +173,12 @@ class Bench:
         return statistics.median(timings)
 
     def peak_memory(self, call: Callable[[], Any]) -> float:
-        """MiB of GPU memory held at the call's peak, with whatever was held before it."""
+        """MiB of GPU memory held at the call's peak, with what was held before and what graphs keep free."""
         torch.cuda.reset_peak_memory_stats()
         call()
-        return torch.cuda.max_memory_allocated() / 2**20
+        pooled = [each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"])]
+        kept_free = sum(each["total_size"] - each["allocated_size"] for each in pooled)
+        return (torch.cuda.max_memory_allocated() + kept_free) / 2**20
 
     def synchronize(self) -> None:
         if self.on_gpu:

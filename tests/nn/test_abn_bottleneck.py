@@ -66,15 +66,13 @@ def test_never_waits_and_replays_from_a_cuda_graph(gpu):
 
 @pytest.mark.parametrize("recompute", [True, False])
 def test_recorded_launches_give_the_bits_of_direct_ones(gpu, recompute, monkeypatch):
-    launched, launch = [], graphs.launch_raw
-    monkeypatch.setattr(
-        graphs, "launch_raw", lambda name, *rest: launched.append(name) or launch(name, *rest)
-    )
+    launched, launch = [], graphs.launch_on
+    monkeypatch.setattr(graphs, "launch_on", lambda name, *rest: launched.append(name) or launch(name, *rest))
 
     def trained():
         model = nn.Sequential(*(block_on(gpu, stride, recompute) for stride in (2, None)))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for number in range(12):
+        for number in range(16):
             launched.clear()
             optimizer.zero_grad()
             with torch.autocast("cuda", torch.bfloat16):
@@ -82,11 +80,13 @@ def test_recorded_launches_give_the_bits_of_direct_ones(gpu, recompute, monkeypa
             optimizer.step()
             if number == 3:
                 torch._C._cuda_clearCublasWorkspaces()  # as Lightning and torch.compile do
+            if number == 8:
+                torch.cuda.empty_cache()  # which must not take cuDNN's buffers from the recordings
         return model.state_dict()
 
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
         replayed = trained()
-        assert launched == ["replay_recording"] * 10
+        assert launched == ["replay_recording"] * 4
         monkeypatch.setattr(graphs, "_MOST_ENTRIES", 0)
         direct = trained()
         assert "replay_recording" not in launched

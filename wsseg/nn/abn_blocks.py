@@ -166,7 +166,7 @@ class PlannedBlock(FusedBlock):
         is_usual = x.element_size() == 2 and x.is_contiguous(memory_format=torch.channels_last)
         if not (is_usual and torch.is_grad_enabled() and uses_kernels(x)):
             return None
-        key: list[Any] = [x.shape, x.dtype, x.get_device()]
+        key: list[Any] = [x.shape, x.dtype, x.get_device(), recompute]
         parameters: list[Tensor] = []
         vectors: list[Tensor | None] = []
         for convolution, norm in pairs:
@@ -182,16 +182,18 @@ class PlannedBlock(FusedBlock):
             vectors += scale, bias, *norm._buffers.values()
         present = [each for each in vectors if each is not None]
         key += convolution_dtype(x, parameters[0]), *map(Tensor.data_ptr, present), *map(_SIZE, present)
-        plan = self._plan_for(key, x, pairs)
-        return None if plan is None else planned_bottleneck(x, plan, recompute, parameters)
+        plan = self._plan_for(key, x, pairs, recompute)
+        return None if plan is None else planned_bottleneck(x, plan, parameters)
 
-    def _plan_for(self, key: list[Any], x: Tensor, pairs: list[Any]) -> BottleneckPlan | None:
+    def _plan_for(
+        self, key: list[Any], x: Tensor, pairs: list[Any], recompute: bool
+    ) -> BottleneckPlan | None:
         plans = _PLANS.setdefault(self, [])
         for known, plan in plans:
             if known == key:
                 return plan
         stages = _as_stages(x, pairs)
-        plan = None if stages is None else plan_bottleneck(x, stages)
+        plan = None if stages is None else plan_bottleneck(x, stages, recompute)
         plans[:] = [(key, plan), *plans[: _MOST_PLANS - 1]]
         return plan
 

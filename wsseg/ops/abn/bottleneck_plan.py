@@ -1,7 +1,7 @@
 """A bottleneck's checks, sizes and launches, worked out once for a shape of input."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,65 +9,67 @@ from torch import Tensor
 from wsseg.ops.abn.common import STATS_ROWS, Norm, address
 from wsseg.ops.abn.convolutions import PLAIN, Stage, blas_function
 from wsseg.ops.abn.cuda import plan_launches
-from wsseg.ops.kernels.backend import DTYPE_CODES
-from wsseg.ops.kernels.graphs import Launch, Replays
+from wsseg.ops.abn.rebuild import convolution_backward, without_autocast
+from wsseg.ops.kernels.backend import DTYPE_CODES, launch_raw
+from wsseg.ops.kernels.graphs import Replays, cudnn_choices
 
 _ROWS = torch.channels_last
 _FLOAT32 = DTYPE_CODES[torch.float32]
+_INPUT_AND_WEIGHT = (True, True, False)
 _ALIGNMENT = 256
 # Above 1 MiB, torch allocates from a pool that small, long-lived tensors do not stir, so addresses repeat.
 _LEAST_BYTES = 2**20 + _ALIGNMENT
-WORKSPACE_BYTES = 2**24  # cuBLAS's. torch may free its own while a recording still points there.
-_SCRATCH_BYTES = 2**20  # at its end, for a folded product
+# cuBLAS's, since torch may free its own while a recording still points there; and a folded product's.
+_WORKSPACES = {"blas": 15 * 2**20, "folded": 2**20}
 _LEAST_PIXELS_TO_FOLD, _LARGEST_FOLDED_WEIGHT = 2**16, 2**15
+_FIRST, _MIDDLE, _LAST, _SHORTCUT = range(4)  # the stages
+
+_Name = str | tuple[str, int]  # with a stage
 
 
-def _offsets(byte_counts: Sequence[int]) -> list[int]:
-    """Where each part of a buffer starts, and then the buffer's size."""
-    padded = (-(-count // _ALIGNMENT) * _ALIGNMENT for count in byte_counts)
-    *starts, end = itertools.accumulate(padded, initial=0)
-    return [*starts, max(end, _LEAST_BYTES)]
+class _Layout:
+    """Named parts of one buffer, from their sizes in bytes."""
 
+    def __init__(self, sizes: Mapping[_Name, int]) -> None:
+        padded = (-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes.values())
+        *starts, end = itertools.accumulate(padded, initial=0)
+        self.starts, self.size = dict(zip(sizes, starts, strict=True)), max(end, _LEAST_BYTES)
 
-def _fold(pixels: int, inputs: int, outputs: int) -> int:
-    """How many pixels share a row in the product for a 1x1 weight's gradient."""
-    pays = pixels >= _LEAST_PIXELS_TO_FOLD and inputs * outputs <= _LARGEST_FOLDED_WEIGHT
-    return 2 if pays and pixels % 2 == 0 else 1
+    def addresses(self, buffer: Tensor) -> dict[_Name, int]:
+        return {name: buffer.data_ptr() + start for name, start in self.starts.items()}
+
+    def view(self, buffer: Tensor, name: _Name, like: Tensor) -> Tensor:
+        part = buffer.view(torch.uint8)[self.starts[name] :]
+        return part.view(like.dtype).as_strided(like.shape, like.stride())
 
 
 class _BoundNorm:
-    """One ABN's launches on one shape. The offsets lead into the block's `state` and `grads`."""
+    """One ABN's launches on one shape. `at` holds the addresses of the block's parts."""
 
-    stats: int
-    partials: int
-    grad_weight: int
-    grad_bias: int
-
-    def __init__(self, norm: Norm, shape: torch.Size, x: Tensor) -> None:
-        self.plan = plan_launches(shape, False, x.dtype, x.get_device(), False)
-        self.leading = self.plan.leading[1:]
-        self.activation, self.training = tuple(norm.activation), norm.training
+    def __init__(self, norm: Norm, stage: int, shape: torch.Size, x: Tensor) -> None:
+        self.plan, self._stage = plan_launches(shape, False, x.dtype, x.get_device(), False), stage
+        self._activation, self._training = tuple(norm.activation), norm.training
         weight, bias, mean, variance, batches = map(address, norm[:5])
-        self.layer = (weight, bias, False, False, mean, variance, False, batches)
-        self.settings = (norm.training, norm.momentum or 0.0, norm.eps, False)
+        self._layer = (weight, bias, False, False, mean, variance, False, batches)
+        self._settings = (norm.training, norm.momentum or 0.0, norm.eps, False)
 
     # fmt: off
-    def forward(self, state: int, x: int, out: int, residual: int = 0) -> Launch:
-        return (
-            "abn_forward", *self.leading, x, residual, out, *self.activation,
-            state + self.stats, state + self.partials, 0, 0, *self.layer, *self.settings,
+    def forward(self, at: Mapping[_Name, int], x: int, out: int, residual: int = 0) -> None:
+        launch_raw(
+            "abn_forward", *self.plan.leading, x, residual, out, *self._activation,
+            at["stats", self._stage], at["partials"], 0, 0, *self._layer, *self._settings,
         )
 
-    def rebuild(self, state: int, x: int, out: int) -> Launch:
-        return "abn_apply", *self.leading, x, 0, out, *self.activation, state + self.stats
+    def rebuild(self, at: Mapping[_Name, int], x: int, out: int) -> None:
+        launch_raw("abn_apply", *self.plan.leading, x, 0, out, *self._activation, at["stats", self._stage])
 
     def backward(
-        self, state: int, grads: int, grad: int, x: int, grad_x: int, out: int = 0, grad_residual: int = 0
-    ) -> Launch:
-        return (
-            "abn_backward", *self.leading, grad, x, out, *self.activation, False, self.training,
-            state + self.stats, state + self.partials, grads + self.grad_weight, grads + self.grad_bias,
-            grad_residual, grad_x, True,
+        self, at: Mapping[_Name, int], grad: int, x: int, grad_x: int, out: int = 0, grad_residual: int = 0
+    ) -> None:
+        launch_raw(
+            "abn_backward", *self.plan.leading, grad, x, out, *self._activation, False, self._training,
+            at["stats", self._stage], at["partials"], at["grad_scale", self._stage],
+            at["grad_bias", self._stage], grad_residual, grad_x, True,
         )
     # fmt: on
 
@@ -75,149 +77,166 @@ class _BoundNorm:
 class BottleneckPlan:
     """Holds the addresses of the block's tensors: it is good only while those and the settings stay.
 
-    cuDNN's 3x3 convolution cuts forward and backward into two series of launches each, which take addresses.
-    `first`, `middle` and `last` are the convolutions' outputs, and `activated` that of an inner ABN.
-    `state` holds the cast weights, the ABNs' stats and room for partial sums. `grads` holds the gradients
-    of the ABNs' parameters and of the 1x1 weights. A shortcut, if there is one, reads `sampled`, which is the
-    input at its stride.
+    `state` lasts from forward to backward: the cast weights, the ABNs' stats, and the convolutions' outputs
+    ("convolved") that are not computed again. `grads` holds the parameters' gradients. In a pass's scratch,
+    "activated" is the output of an inner ABN, and "sampled" the input at the stride of a shortcut.
     """
 
-    def __init__(self, x: Tensor, stages: Sequence[Stage], shapes: Sequence[torch.Size]) -> None:
-        self.device, self.dtype = x.get_device(), DTYPE_CODES[x.dtype]
-        self.replays = Replays(self.device)
-        self.middle_geometry = stages[1].geometry
-        self.shortcut_stride = tuple(stages[3].geometry.stride) if len(stages) > 3 else ()
-        self.norms = [_BoundNorm(stage.norm, shape, x) for stage, shape in zip(stages, shapes, strict=True)]
-        self.inner, self.outer = (
-            (shape, torch.empty(shape, device="meta", memory_format=_ROWS).stride())
-            for shape in (shapes[0], shapes[2])
-        )
-        weights, widths = [stage.weight for stage in stages], [shape[1] for shape in shapes]
-        # The pixels, inputs and outputs of the 1x1 convolutions.
-        pointwise = (0, *range(2, len(stages)))
-        self._products = {
-            i: (shapes[i].numel() // widths[i], weights[i].shape[1], widths[i]) for i in pointwise
-        }
+    def __init__(
+        self, x: Tensor, stages: Sequence[Stage], shapes: Sequence[torch.Size], recompute: bool
+    ) -> None:
+        self.device, self._dtype, self._recompute = x.get_device(), DTYPE_CODES[x.dtype], recompute
+        self.replays, self._geometry = Replays(self.device), stages[_MIDDLE].geometry
+        self._norms = [_BoundNorm(stage.norm, i, shapes[i], x) for i, stage in enumerate(stages)]
+        self._has_shortcut = len(stages) > _SHORTCUT
+        self._stride = tuple(stages[_SHORTCUT].geometry.stride) if self._has_shortcut else (1, 1)
+        weights = [stage.weight for stage in stages]
         self._sources = [(weight.data_ptr(), weight.numel()) for weight in weights]
-        self._lay_out_state(weights, widths)
-        self._lay_out_grads(weights, widths)
-
-    def _lay_out_state(self, weights: Sequence[Tensor], widths: Sequence[int]) -> None:
-        casts, stats = [2 * each.numel() for each in weights], [4 * STATS_ROWS * width for width in widths]
-        *starts, partials, size = _offsets([*casts, *stats, max(norm.plan.partials for norm in self.norms)])
-        self.state_size, self._casts = size // 2, starts[: len(weights)]
-        self.middle_weight = weights[1].shape, weights[1].stride(), self._casts[1] // 2
-        for norm, start in zip(self.norms, starts[len(weights) :], strict=True):
-            norm.stats, norm.partials = start, partials
-
-    def _lay_out_grads(self, weights: Sequence[Tensor], widths: Sequence[int]) -> None:
-        sizes = [width for width in widths for _ in ("weight", "bias")]
-        _, *starts, size = _offsets([4 * sum(sizes), *(weights[index].nbytes for index in self._products)])
-        self.grads_size, self.grad_splits = size // 4, [*sizes, size // 4 - sum(sizes)]
-        self._grad_weights = dict(zip(self._products, starts, strict=True))
-        self.grad_views = [
-            (weights[index].shape, weights[index].stride(), start // 4)
-            for index, start in self._grad_weights.items()
+        # The pixels, inputs and outputs of the 1x1 convolutions.
+        self._products = [
+            (shape.numel() // shape[1], weight.shape[1], shape[1])
+            for shape, weight in zip(shapes, weights, strict=True)
         ]
-        for index, norm in enumerate(self.norms):
-            norm.grad_weight, norm.grad_bias = 4 * sum(sizes[: 2 * index]), 4 * sum(sizes[: 2 * index + 1])
 
-    def forward_head(
-        self, state: int, workspace: int, x: int, first: int, activated: int
-    ) -> Iterator[Launch]:
-        casts = [(*source, state + start) for source, start in zip(self._sources, self._casts, strict=True)]
-        yield "cast_weights", self.dtype, *itertools.chain(*casts), *(0, 0, 0) * (4 - len(casts))
-        bind, blas = self._blas(workspace)
-        yield bind
-        yield self._pointwise(blas, 0, state, x, first)
-        yield self.norms[0].forward(state, first, activated)
+        def like(shape: Sequence[int]) -> Tensor:
+            return torch.empty(shape, dtype=x.dtype, device="meta", memory_format=_ROWS)
 
-    def forward_shortcut(
-        self, state: int, workspace: int, sampled: int, shortcut: int, residual: int
-    ) -> Iterator[Launch]:
-        bind, blas = self._blas(workspace)
-        yield bind
-        yield self._pointwise(blas, 3, state, sampled, shortcut)
-        yield self.norms[3].forward(state, shortcut, residual)
+        self._convolved, self._sampled = [*map(like, shapes)], like(self._under_shortcut(like(x.shape)).shape)
+        self._middle_weight = torch.empty_like(weights[_MIDDLE], dtype=x.dtype, device="meta")
+        self._middle_grad = self._middle_weight.float()
+        self.outer = shapes[_LAST], self._convolved[_LAST].stride()
+        self._lay_out(weights)
 
-    def forward_tail(
-        self, state: int, workspace: int, middle: int, activated: int, last: int, residual: int, out: int
-    ) -> Iterator[Launch]:
-        bind, blas = self._blas(workspace)
-        yield bind
-        yield self.norms[1].forward(state, middle, activated)
-        yield self._pointwise(blas, 2, state, activated, last)
-        yield self.norms[2].forward(state, last, out, residual)
+    def _lay_out(self, weights: Sequence[Tensor]) -> None:
+        state: dict[_Name, int] = {}
+        grads: dict[_Name, int] = {}
+        views = []
+        for stage, (weight, convolved) in enumerate(zip(weights, self._convolved, strict=True)):
+            state["cast", stage], state["stats", stage] = weight.nbytes // 2, 4 * STATS_ROWS * len(weight)
+            if stage == _MIDDLE or not self._recompute:
+                state["convolved", stage] = convolved.nbytes
+            grads["grad_weight", stage] = weight.nbytes
+            grads["grad_scale", stage] = grads["grad_bias", stage] = 4 * len(weight)
+            views += [(weight.shape, weight.stride()), *[(weight.shape[:1], (1,))] * 2]
+        self.state, self.grads = _Layout(state), _Layout(grads)
+        self.grad_views = [
+            (*view, at // 4) for view, at in zip(views, self.grads.starts.values(), strict=True)
+        ]
 
-    # fmt: off
-    def backward_tail(
-        self, state: int, grads: int, workspace: int, recompute: int, x: int, first: int, middle: int,
-        last: int, out: int, grad: int, activated: int, grad_middle: int, grad_last: int, grad_residual: int,
-    ) -> Iterator[Launch]:
-        """Leaves `activated` as the middle convolution had it. With `recompute`, fills `first` and `last`."""
-        bind, blas = self._blas(workspace)
-        yield bind
-        yield self.norms[1].rebuild(state, middle, activated)
-        if recompute:
-            yield self._pointwise(blas, 2, state, activated, last)
-        yield self.norms[2].backward(state, grads, grad, last, grad_last, out, grad_residual)
-        buffers = state, grads, workspace
-        yield from self._pointwise_backward(blas, 2, buffers, grad_last, activated, grad_middle, add=False)
-        yield self.norms[1].backward(state, grads, grad_middle, middle, grad_middle)
-        if recompute:
-            yield self._pointwise(blas, 0, state, x, first)
-        yield self.norms[0].rebuild(state, first, activated)
+        inner, middle, outer = (each.nbytes for each in self._convolved[:_SHORTCUT])
+        sampled = self._sampled.nbytes * (self._stride != (1, 1))
+        partials = max(norm.plan.partials for norm in self._norms)
+        both = {"partials": partials, "activated": inner, "sampled": sampled, **_WORKSPACES}
+        scratch: dict[_Name, int] = {**both, "residual": outer * self._has_shortcut}  # type: ignore[dict-item]
+        self.forward_scratch = _Layout(scratch)
+        scratch |= {"grad_middle": middle, "grad_last": outer, "grad_sampled": sampled}
+        self.backward_scratch = _Layout(scratch | {"first": inner * self._recompute})
 
-    def backward_shortcut(
-        self, state: int, grads: int, workspace: int, recompute: int, sampled: int, shortcut: int, grad: int,
-        grad_sampled: int,
-    ) -> Iterator[Launch]:
-        """Overwrites `grad`. With `recompute`, fills `shortcut`."""
-        bind, blas = self._blas(workspace)
-        yield bind
-        if recompute:
-            yield self._pointwise(blas, 3, state, sampled, shortcut)
-        yield self.norms[3].backward(state, grads, grad, shortcut, grad)
-        buffers = state, grads, workspace
-        yield from self._pointwise_backward(blas, 3, buffers, grad, sampled, grad_sampled, add=False)
+    def forward(self, blas: int, state: Tensor, scratch: Tensor, x: Tensor, out: Tensor) -> None:
+        layout, norms, source, result = self.forward_scratch, self._norms, x.data_ptr(), out.data_ptr()
+        at = self._bind(blas, self.state.addresses(state) | layout.addresses(scratch))
+        casts = [(*weight, at["cast", stage]) for stage, weight in enumerate(self._sources)]
+        casts += [(0, 0, 0)] * (not self._has_shortcut)
+        launch_raw("cast_weights", self.device, self._dtype, *itertools.chain(*casts))
 
-    def backward_head(
-        self, state: int, grads: int, workspace: int, add: int, x: int, first: int, grad_activated: int,
-        grad_x: int,
-    ) -> Iterator[Launch]:
-        """Fills `grad_x`, or with `add` adds to it."""
-        bind, blas = self._blas(workspace)
-        yield bind
-        yield self.norms[0].backward(state, grads, grad_activated, first, grad_activated)
-        buffers = state, grads, workspace
-        yield from self._pointwise_backward(blas, 0, buffers, grad_activated, x, grad_x, bool(add))
+        def pointwise(stage: int, x: int, out: int, residual: int = 0) -> None:
+            convolved = at.get(("convolved", stage), out)
+            self._product(at, stage, x, convolved)
+            norms[stage].forward(at, convolved, out, residual)
 
-    def _pointwise(self, blas: Launch, index: int, state: int, x: int, out: int) -> Launch:
-        return "pointwise_forward", *blas, *self._products[index], x, state + self._casts[index], out
+        pointwise(_FIRST, source, at["activated"])
+        stride, padding, dilation, *_, groups = self._geometry
+        torch.cudnn_convolution(
+            *self._middle_inputs(state, layout, scratch), padding, stride, dilation, groups, *cudnn_choices(),
+            False, out=self.state.view(state, ("convolved", _MIDDLE), self._convolved[_MIDDLE]),
+        )  # fmt: skip
+        if self._has_shortcut:
+            pointwise(_SHORTCUT, self._sample(x, layout, scratch), at["residual"])
+        norms[_MIDDLE].forward(at, at["convolved", _MIDDLE], at["activated"])
+        pointwise(_LAST, at["activated"], result, at["residual"] if self._has_shortcut else source)
 
-    def _pointwise_backward(
-        self, blas: Launch, index: int, buffers: Sequence[int], grad: int, x: int, grad_x: int, add: bool
-    ) -> Iterator[Launch]:
-        (state, grads, workspace), product = buffers, self._products[index]
-        grad_weight, fold = grads + self._grad_weights[index], _fold(*product)
-        if fold > 1:
-            scratch = workspace + WORKSPACE_BYTES - _SCRATCH_BYTES
-            yield "folded_weight_gradient", *blas, *product, grad, x, fold, scratch, grad_weight
-        yield (
-            "pointwise_backward", *blas, *product, grad, x, state + self._casts[index],
-            grad_x, add, 0 if fold > 1 else grad_weight, _FLOAT32,
-        )
-    # fmt: on
+    def backward(
+        self, blas: int, state: Tensor, scratch: Tensor, x: Tensor, out: Tensor, grad: Tensor, grads: Tensor,
+        grad_x: Tensor,
+    ) -> None:  # fmt: skip
+        layout, norms, is_strided = self.backward_scratch, self._norms, self._stride != (1, 1)
+        at = self.state.addresses(state) | layout.addresses(scratch) | self.grads.addresses(grads)
+        at, source, result = self._bind(blas, at), x.data_ptr(), grad_x.data_ptr()
+        activated, grad_last, grad_middle = at["activated"], at["grad_last"], at["grad_middle"]
+        grad_residual = at["residual"] if self._has_shortcut else result
 
-    def _blas(self, workspace: int) -> tuple[Launch, Launch]:
-        """The launch that points this thread's cuBLAS handle at the stream, and the products' arguments."""
-        handle = torch._C._cuda_getCurrentBlasHandle()
+        def convolved(stage: int, x: int, spare: int) -> int:
+            if self._recompute:
+                self._product(at, stage, x, spare)
+            return at.get(("convolved", stage), spare)
+
+        norms[_MIDDLE].rebuild(at, at["convolved", _MIDDLE], activated)
+        last = convolved(_LAST, activated, grad_last)
+        norms[_LAST].backward(at, grad.data_ptr(), last, grad_last, out.data_ptr(), grad_residual)
+        self._product_backward(at, _LAST, grad_last, activated, grad_middle)
+        norms[_MIDDLE].backward(at, grad_middle, at["convolved", _MIDDLE], grad_middle)
+        if self._has_shortcut:
+            sampled = self._sample(x, layout, scratch)
+            norms[_SHORTCUT].backward(
+                at, grad_residual, convolved(_SHORTCUT, sampled, grad_last), grad_residual
+            )
+            grad_sampled = at["grad_sampled"] if is_strided else result
+            self._product_backward(at, _SHORTCUT, grad_residual, sampled, grad_sampled)
+
+        first = convolved(_FIRST, source, at["first"])
+        norms[_FIRST].rebuild(at, first, activated)
+        with without_autocast(x):
+            grad_activated, grad_weight, _ = convolution_backward(
+                layout.view(scratch, "grad_middle", self._convolved[_MIDDLE]),
+                *self._middle_inputs(state, layout, scratch), None, *self._geometry, _INPUT_AND_WEIGHT,
+            )  # fmt: skip
+        self.grads.view(grads, ("grad_weight", _MIDDLE), self._middle_grad).copy_(grad_weight)
+        grad_activated = grad_activated.contiguous(memory_format=_ROWS)
+        grad_first = grad_activated.data_ptr()
+        norms[_FIRST].backward(at, grad_first, first, grad_first)
+        self._product_backward(at, _FIRST, grad_first, source, result, add=not is_strided)
+        if is_strided:
+            self._under_shortcut(grad_x).add_(layout.view(scratch, "grad_sampled", self._sampled))
+
+    def _middle_inputs(self, state: Tensor, layout: _Layout, scratch: Tensor) -> tuple[Tensor, Tensor]:
+        weight = self.state.view(state, ("cast", _MIDDLE), self._middle_weight)
+        return layout.view(scratch, "activated", self._convolved[_FIRST]), weight
+
+    def _sample(self, x: Tensor, layout: _Layout, scratch: Tensor) -> int:
+        if self._stride == (1, 1):
+            return x.data_ptr()
+        return layout.view(scratch, "sampled", self._sampled).copy_(self._under_shortcut(x)).data_ptr()
+
+    def _under_shortcut(self, x: Tensor) -> Tensor:
+        down, across = self._stride
+        return x[:, :, ::down, ::across]
+
+    def _bind(self, blas: int, at: dict[_Name, int]) -> dict[_Name, int]:
+        """Points cuBLAS's handle at the current stream, and adds it to the addresses."""
         setters = map(blas_function, ("cublasSetStream_v2", "cublasSetWorkspace_v2"))
-        bind = ("bind_blas", *setters, handle, workspace, WORKSPACE_BYTES - _SCRATCH_BYTES)
-        return bind, (blas_function("cublasGemmEx"), handle, self.dtype)
+        launch_raw("bind_blas", self.device, *setters, blas, at["blas"], _WORKSPACES["blas"])
+        return at | {"handle": blas}
+
+    def _leading(self, at: Mapping[_Name, int], stage: int) -> tuple[int, ...]:
+        return self.device, blas_function("cublasGemmEx"), at["handle"], self._dtype, *self._products[stage]
+
+    def _product(self, at: Mapping[_Name, int], stage: int, x: int, out: int) -> None:
+        launch_raw("pointwise_forward", *self._leading(at, stage), x, at["cast", stage], out)
+
+    def _product_backward(
+        self, at: Mapping[_Name, int], stage: int, grad: int, x: int, grad_x: int, add: bool = False
+    ) -> None:
+        leading, grad_weight = self._leading(at, stage), at["grad_weight", stage]
+        pixels, inputs, outputs = self._products[stage]
+        if pixels >= _LEAST_PIXELS_TO_FOLD and pixels % 2 == 0 and inputs * outputs <= _LARGEST_FOLDED_WEIGHT:
+            launch_raw("folded_weight_gradient", *leading, grad, x, 2, at["folded"], grad_weight)
+            grad_weight = 0
+        launch_raw(
+            "pointwise_backward", *leading, grad, x, at["cast", stage], grad_x, add, grad_weight, _FLOAT32
+        )
 
 
-def plan_bottleneck(x: Tensor, stages: Sequence[Stage]) -> BottleneckPlan | None:
+def plan_bottleneck(x: Tensor, stages: Sequence[Stage], recompute: bool) -> BottleneckPlan | None:
     """A plan for three stages and perhaps a shortcut, or None where `block` must run or refuse them."""
     inner = _output_shape(x.shape, stages[0])
     middle = _output_shape(inner, stages[1])
@@ -234,7 +253,7 @@ def plan_bottleneck(x: Tensor, stages: Sequence[Stage]) -> BottleneckPlan | None
         and middle.numel() <= inner.numel() < 2**31  # the second activation takes the first one's memory
         and all(_is_usual(stage, shape, x) for stage, shape in zip(stages, shapes, strict=True))
     )
-    return BottleneckPlan(x, stages, shapes) if fits else None
+    return BottleneckPlan(x, stages, shapes, recompute) if fits else None
 
 
 def _output_shape(shape: torch.Size, stage: Stage) -> torch.Size:
