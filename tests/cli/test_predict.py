@@ -114,7 +114,7 @@ def test_the_processes_that_serve_a_gpu_write_what_threads_do(capsys, monkeypatc
     expected = contents(Path("out").rename("threads"))
 
     monkeypatch.setattr(folder, "_processes_pay", lambda *_: True)
-    for name, value in {"_TASK_FILES": 2, "_TASKS_AHEAD": 1, "_SLOTS": 4, "_SLOT_BYTES": 3 * 48 * 64}.items():
+    for name, value in {"_TASK_FILES": 2, "_SLOTS": 2, "_FILE_BYTES": 3 * 48 * 64}.items():
         monkeypatch.setattr(processes, name, value)
     said = refusal(capsys, "input=photos", f"overlays={overlays}")
     assert "2 of 25" in said and "taken for transparency" in said

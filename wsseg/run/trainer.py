@@ -17,7 +17,9 @@ from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar, Timer
 from lightning.pytorch.strategies import DDPStrategy
+from torch.nn.parallel import DistributedDataParallel
 
+from wsseg.nn import InPlaceABN
 from wsseg.run.callbacks import AtomicCheckpointIO
 from wsseg.run.hardware import Hardware
 
@@ -40,11 +42,27 @@ _REFUSED = {
     "default_root_dir": "choose the folder with out=",
     "enable_checkpointing": "set checkpoint.every_n_steps",
 }
+# Some phases leave a head unused. Looking for that also fixes DDP's buckets for the whole run, so that a
+# resumed run adds its gradients in the order of the unbroken one. Views spare a copy of each gradient.
+_DDP: dict[str, Any] = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
 _CHATTY_LOGGERS = (
     "lightning.pytorch.utilities.rank_zero",
     "lightning.fabric.utilities.rank_zero",
     "lightning.pytorch.accelerators.cuda",
 )
+
+
+class _KeepPooledStatistics(Callback):
+    """Pooled statistics are the same on all ranks, so DDP need not send rank 0's in each step."""
+
+    def setup(self, trainer: Trainer, module: torch.nn.Module, stage: str) -> None:
+        names = [
+            name
+            for prefix, layer in module.named_modules()
+            if isinstance(layer, InPlaceABN | torch.nn.SyncBatchNorm)
+            for name, _ in layer.named_buffers(prefix)
+        ]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, names)
 
 
 def check_trainer_settings(settings: Mapping[str, Any]) -> None:
@@ -84,6 +102,8 @@ def build_trainer(
     watched = any(str(getattr(callback, "monitor", "")).startswith("val/") for callback in callbacks)
     steps = max(settings["max_steps"] // 10, 1) if watched else settings["max_steps"]
     several = hardware.num_ranks > 1
+    if (several or ddp) and settings["sync_batchnorm"]:
+        callbacks = [_KeepPooledStatistics(), *callbacks]
     arguments: dict[str, Any] = {
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,
@@ -95,9 +115,7 @@ def build_trainer(
         "devices": [gpu.index for gpu in hardware.devices] if hardware.on_gpu else len(hardware.devices),
         "num_nodes": hardware.num_nodes,
         "precision": hardware.precision,
-        # Some phases leave a head unused. Looking for that also fixes DDP's buckets for the whole run, so
-        # that a resumed run adds its gradients in the order of the unbroken one.
-        "strategy": DDPStrategy(find_unused_parameters=True) if several or ddp else "auto",
+        "strategy": DDPStrategy(**_DDP) if several or ddp else "auto",
         "plugins": [
             TorchElasticEnvironment() if several else LightningEnvironment(),
             AtomicCheckpointIO(resumed),

@@ -9,6 +9,8 @@ import atexit
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
+from operator import attrgetter, methodcaller
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -66,6 +68,7 @@ class Watch:
         module = self._module
         # Without the module itself, whose forward is no part of a step, and which DDP patches.
         self._layers, self._parameters = list(module.modules())[1:], list(module.parameters())
+        self._hooks = [vars(layer).get(name) for layer in self._layers for name in _HOOKS]
         parts = [module.seeds, *module.refiners, *module.losses.values(), *module.extra_losses.values()]
         self._tunable = [layer for part in (*parts, module.switch) for layer in part.modules()]
         self._seen = self._state()
@@ -74,25 +77,29 @@ class Watch:
         self.is_safe = (
             all(map(is_replay_safe, [module, *parts]))
             and (not is_foreign or any(map(is_replay_safe, [backbone, *backbone.children()])))
-            and not any(map(_runs_users_code, self._layers))
+            and not any(self._users_code())
             and not any(parameter._backward_hooks for parameter in self._parameters)
         )
 
+    def _users_code(self) -> tuple[bool, bool]:
+        """Whether any layer has a hook, and whether any has a forward of its own."""
+        return any(self._hooks), any("forward" in own for own in map(vars, self._layers))
+
     def _state(self) -> list[Any]:
-        module = self._module
+        """Each step waits for this, so it leaves the loops over hundreds of layers to C."""
+        module, children = (
+            self._module,
+            map(methodcaller("values"), map(attrgetter("_modules"), self._layers)),
+        )
         return [
             module.method,
             (module.training, *module._modules.values()),
             sum(change <= module.global_step for change in module.schedule.changes),
-            [(layer.training, _runs_users_code(layer), *layer._modules.values()) for layer in self._layers],
-            [(each.requires_grad, bool(each._backward_hooks)) for each in self._parameters],
+            [*map(attrgetter("training"), self._layers), *chain.from_iterable(children), self._users_code()],
+            [*map(attrgetter("requires_grad"), self._parameters)],
+            any(map(attrgetter("_backward_hooks"), self._parameters)),
             [value for layer in self._tunable for value in vars(layer).values() if _is_setting(value)],
         ]
-
-
-def _runs_users_code(layer: nn.Module) -> bool:
-    own = vars(layer)
-    return "forward" in own or any(map(own.get, _HOOKS))
 
 
 def _is_setting(value: object) -> bool:
