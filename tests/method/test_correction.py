@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from wsseg.method.seeds.correction import Correction, _errors
+from wsseg.method.seeds.correction import Correction, Seeded
 from wsseg.method.seeds.labelled import Labelled, misfit
 from wsseg.method.targets import IGNORE
 
@@ -37,9 +37,8 @@ class Scene:
         return Labelled.of(self.images[:FEW], self.tags[:FEW], known, torch.full((FEW,), kind == "boxes"))
 
     def corrected(self, labelled, maps, tags, background=True):
-        correction = Correction(
-            labelled, self.tokens, maps[:FEW], background, torch.Generator().manual_seed(0)
-        )
+        seeded = Seeded(self.tokens, self.images, tags, maps)
+        correction = Correction(labelled, seeded, background, torch.Generator().manual_seed(0))
         return correction(self.tokens[FEW:], self.images[FEW:], tags[FEW:], maps[FEW:])
 
 
@@ -68,11 +67,16 @@ def test_other_images_gain_the_missing_half_and_lose_the_shadow(scene, kind):
     assert found[scene.places[FEW:] == 0].float().mean() < 0.05
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_each_kind_of_label_tells_good_seeds_from_poor_ones(scene, kind):
-    known = F.pad(scene.labelled(kind).known, (0, 0, 0, 0, 0, 1))  # with a class that no image shows
-    good, poor = (F.pad(masks[:FEW], (0, 0, 0, 0, 0, 1)) for masks in (scene.truth, scene.seeds > 0.5))
-    assert (_errors(good, known), _errors(poor, known)) == (0, 0.5)
+@pytest.mark.parametrize(
+    ("place", "seeds"), [(2, [0.05, 0.85, 0.85, 0.05]), (3, [0.05, 0.7, 0.7, 0.85])], ids=["thing", "shadow"]
+)
+def test_cores_of_a_kind_with_no_labels_stay_if_the_labelled_ones_are_right(place, seeds):
+    scene = Scene()
+    is_new = scene.tokens.argmax(dim=3) == place
+    is_new[:FEW] = False
+    scene.tokens[is_new] = F.normalize(torch.tensor([2.0, 0, 0, 0, 1, 0, 0, 0]), dim=0)  # near the background
+    found = scene.corrected(scene.labelled("masks"), torch.tensor(seeds)[scene.places], scene.tags)
+    assert ((found > 0.5) == scene.truth[FEW:]).float().mean() > 0.99
 
 
 def test_masks_that_agree_with_each_other_overrule_even_good_seeds(scene):

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _MOST_IMAGES = {True: 4096, False: 1024}  # by whether the run is on a GPU
 _SHARE_OF_MEMORY = 0.16
 _IMAGES_FOR_PCA = 96
-_MOST_LABELLED = 128
+_MOST_LABELLED, _MOST_BESIDE_LABELLED = 128, 256
 _USUAL_SMOOTHING = read_option("model", "dinov2_small")["smoothing_steps"]  # any other is the user's choice
 _SMOOTHING_OF_LARGE_THINGS = 6  # Averaging over like places would dissolve small ones.
 _IMAGES_FOR_SURE_TAGS = 2_000  # With fewer, the tag head doubts too many classes that are there.
@@ -112,21 +112,26 @@ def _gather(feed: Feed, batches: Iterator[Batch], count: int) -> tuple[Sample, R
     reducer = Reducer(feed.layers_of({"features": torch.cat([batch["features"] for batch in first])}))
 
     tables: list[Tensor] = []
-    few, wanted, filled = [], _count_labelled(feed, count), 0
+    few, images, wanted, filled = [], [], _count_labelled(feed, count), 0
     count = count if feed.data is None else min(count, len(feed.data.train_records))
     for batch in itertools.chain(first, batches):
         parts = (*reducer(feed.layers_of(batch)), batch["tags"])
         tables = tables or [part.new_empty((count, *part.shape[1:])) for part in parts]
         for table, part in zip(tables, parts, strict=True):
             table[filled : filled + len(part)] = part[: count - filled]
+        if wanted and filled < wanted + _MOST_BESIDE_LABELLED:
+            side = -(-feed.canvas_side // MASK_STRIDE)
+            images.append(resize(feed.sources.get("image", batch) / 255, side, antialias=True))
         if filled < wanted:
-            few.append(_labelled(feed, batch))
+            few.append(_labelled(feed, batch, images[-1]))
         filled = min(count, filled + len(batch["tags"]))
         if filled == count:
             break
     deep, joint, tags = (table[:filled] for table in tables)
-    labelled = Labelled(*(torch.cat(field)[:wanted] for field in zip(*few, strict=True))) if few else None
-    return Sample(Tokens(deep, joint), tags, labelled), reducer
+    if not few:
+        return Sample(Tokens(deep, joint), tags), reducer
+    labelled = Labelled(*(torch.cat(field)[:wanted] for field in zip(*few, strict=True)))
+    return Sample(Tokens(deep, joint), tags, labelled, torch.cat(images)[:filled]), reducer
 
 
 def _count_labelled(feed: Feed, count: int) -> int:
@@ -134,10 +139,9 @@ def _count_labelled(feed: Feed, count: int) -> int:
     return 0 if feed.labels is None else min(len(feed.labels.images), count // 2, _MOST_LABELLED)
 
 
-def _labelled(feed: Feed, batch: Batch) -> Labelled:
+def _labelled(feed: Feed, batch: Batch, images: Tensor) -> Labelled:
     assert feed.labels is not None
-    inputs, side = batch | feed.labels.of(batch["index"]), -(-feed.canvas_side // MASK_STRIDE)
-    known = known_pixels(inputs, Crop.whole(torch.ones_like(batch["draws"][:, :2])), side)
+    inputs = batch | feed.labels.of(batch["index"])
+    known = known_pixels(inputs, Crop.whole(torch.ones_like(batch["draws"][:, :2])), images.shape[2])
     assert known is not None
-    images = resize(feed.sources.get("image", batch) / 255, side, antialias=True)
     return Labelled.of(images, batch["tags"], known, inputs["is_boxed"])

@@ -4,6 +4,7 @@ The mask head cannot do that itself: it learns the few by heart, and follows the
 """
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,23 +19,33 @@ _CONTEXT, _COLOURS, _HIDDEN = 8, 8, 16  # channels
 _LINEAR_GAIN, _CONTEXT_GAIN = 3.0, 0.5  # on their weights, and so on how fast they learn
 _EXPOSURE_SPREAD = 0.15  # Two images of a class would else teach their brightness.
 # Seeds count for less while it learns, so that it forms a view of its own and the two errors average out.
-_SEED_GAINS = 3.0, 12.0  # while it learns, and afterwards
-# Good seeds count for more: the head averages out their errors, but learns the bias of a few outlines.
-_GOOD_SEED_GAINS, _MOST_ERRORS_OF_GOOD_SEEDS = (9.0, 24.0), 0.4
+_LEARNING_SEED_GAIN, _SEED_GAIN = 3.0, 12.0
+# From a few images alone, it would learn that whatever they do not show is background. So it must also keep
+# the cores of other images' seeds, as far as the labels bear such cores out.
+_CORE, _CORE_WEIGHT, _TRUST_POWER = 0.8, 0.2, 3
 # Clicks may enlarge seeds that show only part of a thing, but must leave out by a margin what they deny.
 _SPILL_WEIGHT, _DENIAL_MARGIN = 0.15, 2.0
+
+
+class Seeded(NamedTuple):
+    """M images, of which the labelled ones come first."""
+
+    tokens: Tensor  # (M, h, w, D)
+    images: Tensor  # (M, 3, S, S)
+    tags: Tensor  # (M, C)
+    maps: Tensor  # (M, C, S, S): the refined seeds
 
 
 class Correction:
     """Adds to the maps' logits a linear layer on the tokens, and a few units that also see each pixel.
 
-    It starts at 0, so a class that no labelled image shows keeps its seeds. `maps` (L, C, S, S) are
-    those of the labelled images, with which `tokens` (N, h, w, D) begin.
+    It starts at 0, so a class that no labelled image shows keeps its seeds.
     """
 
     def __init__(
-        self, labelled: Labelled, tokens: Tensor, maps: Tensor, background: bool, generator: torch.Generator
+        self, labelled: Labelled, seeded: Seeded, background: bool, generator: torch.Generator
     ) -> None:
+        tokens, maps = seeded.tokens, seeded.maps[: len(labelled.tags)]
         self._background, classes, width = background, maps.shape[1], tokens.shape[3]
         deviation, self._mean = torch.std_mean(labelled.images, dim=(0, 2, 3), keepdim=True)
         self._deviation = deviation.clamp(min=0.01)
@@ -52,18 +63,30 @@ class Correction:
         batches = draw_batches(len(maps), _DESCENT.steps, _IMAGES_PER_STEP, generator).to(maps.device)
         exposures = 1 + noise(*batches.shape, 1, 1, 1, scale=_EXPOSURE_SPREAD)
         areas = (maps > 0.5).sum(dim=(2, 3))
-        are_good = background and _errors(maps > 0.5, labelled.known) < _MOST_ERRORS_OF_GOOD_SEEDS
-        learning_gain, self._seed_gain = _GOOD_SEED_GAINS if are_good else _SEED_GAINS
+        trust = _borne_out(_cores(maps), labelled.known) ** _TRUST_POWER
+        tagged = seeded.tags.amax(dim=1).cpu() + 1e-9
+        others = torch.multinomial(tagged, batches.numel(), True, generator=generator).to(maps.device)
+        sees_pixels = not labelled.is_sparse.all()
+
+        def lost_cores(rows: Tensor) -> Tensor:
+            """Each image counts alike, and by a bounded amount, since some seeds are wholly wrong."""
+            own, tags = seeded.maps[rows], seeded.tags[rows]
+            coarse, fine = self._logits(tokens[rows], seeded.images[rows])
+            logits = coarse + sees_pixels * fine + _LEARNING_SEED_GAIN * (own - 0.5)
+            cores, lost = _cores(own), 1 - log_shares(logits, tags, background)[:, 1:].exp()
+            by_class = (lost * cores).sum(dim=(2, 3)) / cores.sum(dim=(2, 3)).clamp(min=1)
+            return (trust * by_class).sum() / tags.sum().clamp(min=1)
 
         def losses() -> Iterable[Tensor]:
-            for rows, exposure in zip(batches, exposures, strict=True):
+            for rows, exposure, other_rows in zip(batches, exposures, others.view_as(batches), strict=True):
                 some = labelled.rows(rows)
                 coarse, fine = self._logits(tokens[rows], some.images * exposure)
                 # From clicks, units that see pixels would learn to draw specks.
                 is_sparse = some.is_sparse[:, None, None, None]
                 logits = coarse + torch.where(is_sparse, _DENIAL_MARGIN * (some.known == 0), fine)
-                logits = logits + learning_gain * (maps[rows] - 0.5)
-                yield misfit(logits, some, background, areas[rows], _SPILL_WEIGHT)
+                logits = logits + _LEARNING_SEED_GAIN * (maps[rows] - 0.5)
+                loss = misfit(logits, some, background, areas[rows], _SPILL_WEIGHT)
+                yield loss + _CORE_WEIGHT * lost_cores(other_rows)
 
         descend([each.requires_grad_() for each in weights], losses(), _DESCENT)
 
@@ -71,7 +94,7 @@ class Correction:
     def __call__(self, tokens: Tensor, images: Tensor, tags: Tensor, maps: Tensor) -> Tensor:
         """Maps (N, C, S, S) from 0 to 1, of images (N, 3, any, any) -> the same, corrected."""
         coarse, fine = self._logits(tokens, resize(images, maps.shape[2], antialias=True))
-        logits = coarse + fine + self._seed_gain * (maps - 0.5)
+        logits = coarse + fine + _SEED_GAIN * (maps - 0.5)
         shares = log_shares(logits, tags, self._background)[:, 1:].exp()
         return stretch(shares) if self._background else shares
 
@@ -87,10 +110,10 @@ class Correction:
         return linear, F.conv2d(hidden, self._out)
 
 
-def _errors(masks: Tensor, known: Tensor) -> float:
-    """The share of the labels that masks (L, C, S, S) miss or, if larger, of theirs that is denied."""
-    marked, denied = known == 1, known == 0
-    found, missed, wrong = (
-        each.sum(dim=(0, 2, 3)) for each in (masks & (known > 0), ~masks & marked, masks & denied)
-    )
-    return float(torch.fmax(missed / marked.sum(dim=(0, 2, 3)), wrong / (found + wrong)).nanmean())
+def _cores(maps: Tensor) -> Tensor:
+    return (maps > _CORE) & (maps == maps.amax(dim=1, keepdim=True))
+
+
+def _borne_out(masks: Tensor, known: Tensor) -> Tensor:
+    """(C,): the share of masks (L, C, S, S) that the labels do not deny; 0 if none shows the class."""
+    return (masks & (known > 0)).sum(dim=(0, 2, 3)) / masks.sum(dim=(0, 2, 3)).clamp(min=1)

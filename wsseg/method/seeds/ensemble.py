@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from wsseg.method.refiners import RandomWalk, level_by_area
-from wsseg.method.seeds.correction import Correction
+from wsseg.method.seeds.correction import Correction, Seeded
 from wsseg.method.seeds.evidence import Evidence, Projection, Reducer, Sample, Tokens, Witnesses
 from wsseg.method.seeds.labelled import Labelled, misfit
 from wsseg.method.seeds.student import count_true, learnability
@@ -119,9 +119,11 @@ class EnsembleSeeds(nn.Module):
         self.are_small = bool(self.areas[self.areas > 0].median() < _SMALL)
         self.switches = bool(self._walks_far.any()) and not self.are_small
         if labelled is not None:
-            few = torch.arange(len(labelled.tags), device=tags.device).split(_IMAGES_AT_ONCE)
-            maps = torch.cat([self._refined(sample.tokens.rows(some), labelled.rows(some)) for some in few])
-            self._correction = Correction(labelled, sample.tokens.joint, maps, background, generator)
+            images = labelled.images if sample.images is None else sample.images
+            parts = torch.arange(len(images), device=tags.device).split(_IMAGES_AT_ONCE)
+            maps = torch.cat([self._refined(sample.tokens.rows(r), tags[r], images[r]) for r in parts])
+            seeded = Seeded(sample.tokens.joint[: len(maps)], images, tags[: len(maps)], maps)
+            self._correction = Correction(labelled, seeded, background, generator)
 
     def make(self, tokens: Tokens, tags: Tensor) -> Tensor:
         """The seeds (N, C, h, w) of any images."""
@@ -153,17 +155,19 @@ class EnsembleSeeds(nn.Module):
         maps = stretch(short) * tags[:, :, None, None] * ~everywhere
         return torch.where(everywhere, 1 - maps.amax(dim=1, keepdim=True), maps)[:, None]
 
-    def _refined(self, tokens: Tokens, labelled: Labelled) -> Tensor:
-        """The seeds (L, C, S, S), as the usual refiners will leave them."""
-        maps = resize(self.make(tokens, labelled.tags), labelled.known.shape[2])
-        maps = refine(labelled.images, maps, self._method.refine_iterations)
+    def _refined(self, tokens: Tokens, tags: Tensor, images: Tensor) -> Tensor:
+        """The seeds (N, C, S, S) of images (N, 3, S, S), as the usual refiners will leave them."""
+        maps = resize(self.make(tokens, tags), images.shape[2])
+        maps = refine(images, maps, self._method.refine_iterations)
         return level_by_area(maps, tokens.deep.shape[1]) if self._background else stretch(maps)
 
     def _misfits(self, tokens: Tokens, labelled: Labelled) -> Tensor:
         """(candidates,), on the labelled images, which come first in `tokens`."""
         rows = torch.arange(min(len(labelled.tags), _LABELLED_JUDGES), device=labelled.tags.device)
         tokens, labelled, misfits = tokens.rows(rows), labelled.rows(rows), []
-        areas = (self._refined(tokens, labelled) > 0.5).sum(dim=(2, 3))  # by the tags' own choice
+        areas = (self._refined(tokens, labelled.tags, labelled.images) > 0.5).sum(
+            dim=(2, 3)
+        )  # by the tags' own choice
         for maps in self._candidates(tokens, labelled.tags).unbind(dim=1):
             maps = level_by_area(resize(maps, labelled.known.shape[2]), maps.shape[2])
             misfits.append(misfit(_LOGIT_RANGE * (maps - 0.5), labelled, True, areas))

@@ -84,6 +84,7 @@ class Sample(NamedTuple):
     tokens: Tokens
     tags: Tensor  # (N, C)
     labelled: Labelled | None = None  # the first L of them
+    images: Tensor | None = None  # with labels: the first M, for M >= L, as `labelled` has its own
 
 
 def draw_images(tags: Tensor, count: int, generator: torch.Generator) -> Tensor:

@@ -11,7 +11,7 @@ from wsseg.method.targets import IGNORE
 _DENSE = 0.5  # the labelled share of an image from which its mask shows outlines, unlike scribbles
 # By whether there is a background. Without one, classes are stuff, such as roads, which fills any share.
 _BOX_FILL = {True: (0.55, 0.8), False: (0.0, 1.0)}  # the least and the most of its box that a class covers
-_GAP_WEIGHT = {True: 0.05, False: 0.3}  # beside cross-entropy and Dice
+_GAP_WEIGHT = {True: 0.15, False: 0.3}  # beside cross-entropy and Dice
 _IMPOSSIBLE = -1e4
 
 
