@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import dataclass
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 from tests.inference.painted import Painted
 from wsseg.evaluation import ranking
 from wsseg.evaluation.ranking import expected_tags, images_to_label
-from wsseg.evaluation.survey import Sketch
+from wsseg.evaluation.survey import Doubts, Sketch
 
 CPU = torch.device("cpu")
 
@@ -16,12 +17,10 @@ class Done(Painted):
     has_labels = True
 
 
-def image(kind, tags=(0,), area=0.2, doubt=0.0, done=False):
-    """A record and its sketch. Images of one `kind` look the same."""
-    look, parts = torch.eye(16)[kind].half(), 1 + len(tags)
-    sketch = Sketch(
-        look.repeat(3), look.repeat(parts, 1), torch.full((parts,), area), torch.full((parts,), doubt)
-    )
+def image(*kinds, tags=(0,), doubt=0.1, done=False):
+    """A record and its sketch. Its doubtful places are of these `kinds`, and each kind looks the same."""
+    features = torch.eye(16)[list(kinds * 2)[:2]].half()
+    sketch = Sketch(torch.zeros(48).half(), dict.fromkeys(tags, Doubts(features, doubt)))
     return (Done if done else Painted)("", tags), sketch
 
 
@@ -29,20 +28,32 @@ def chosen(images, count):
     return [index for index, _ in images_to_label(*zip(*images, strict=True), count)]
 
 
-def test_each_common_kind_comes_before_an_outlier_however_doubtful():
+def test_each_common_kind_comes_before_a_doubtful_outlier():
     images = [image(0, doubt=1)] + [image(1)] * 10 + [image(2)] * 5 + [image(3)] * 4
-    kinds = [int(images[index][1].looks[0].argmax()) for index in chosen(images, 4)]
-    assert kinds == [1, 2, 3, 0]
+    kinds = [int(images[index][1].doubts[0].features[0].argmax()) for index in chosen(images, 3)]
+    assert kinds == [1, 2, 3]
 
 
 def test_a_rare_class_comes_before_a_second_image_of_a_common_one():
-    images = [image(1)] * 20 + [image(2)] * 20 + [image(3, tags=())] * 60 + [image(1, tags=(1,), area=0)]
+    images = [image(1)] * 20 + [image(2)] * 20 + [image(3, tags=())] * 60 + [image(1, tags=(1,), doubt=0)]
     assert {images[index][0].tags for index in chosen(images, 2)} == {(0,), (1,)}
 
 
-def test_doubt_and_area_decide_between_equals():
-    assert chosen([image(1)] * 5 + [image(2, doubt=1)] * 5, 1)[0] >= 5
-    assert chosen([image(1, area=0.01), image(1), image(2, area=0.01), image(2)], 2) in ([1, 3], [3, 1])
+def test_doubt_and_variety_decide_between_equals():
+    assert chosen([image(1)] * 5 + [image(2, doubt=0.3)] * 5, 1)[0] >= 5
+    assert chosen([image(1)] * 5 + [image(2)] * 5 + [image(1, 2)], 1) == [10]
+
+
+def test_a_sample_stands_for_a_large_class_and_all_for_a_small_one(monkeypatch):
+    monkeypatch.setattr(ranking, "_MEMBERS", 5)
+    records = [Painted("", (0,))] * 50 + [Painted("", (0, 1))] * 3 + [Done("", (0,)), Painted("", ())]
+    found = ranking.candidates(records, 2)
+    assert Counter(label for labels in found.values() for label in labels) == {0: 5 + 1, 1: 3}
+    assert found[53] == [0] and len(ranking.candidates(records, 99)) == 54
+
+
+def test_a_set_with_no_tags_still_gets_its_list():
+    assert chosen([image(1, tags=())] * 3, 2) == [0, 1]
 
 
 def test_labelled_images_and_their_kind_are_passed_over():
@@ -52,7 +63,7 @@ def test_labelled_images_and_their_kind_are_passed_over():
 
 
 def pooled_sketches(pooled):
-    return [Sketch(row.half(), None, None, None) for row in pooled]
+    return [Sketch(row.half(), {}) for row in pooled]
 
 
 @pytest.mark.parametrize("channels", [6, 60])

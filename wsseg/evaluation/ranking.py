@@ -2,86 +2,82 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from wsseg.data import Record
-from wsseg.evaluation.survey import Sketch
+from wsseg.evaluation.survey import Doubts, Sketch, evenly_by_weight
+from wsseg.ops import best_matches
 
 _MEMBERS = 512  # of each class, that stand for it and may be chosen
-_BACKGROUND_WEIGHT = 0.25  # against one class
+_PLACES = 2048  # of each class, that their masks should stand for
 _PENALTIES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)  # of the ridge, for features of unit length
 _ROWS_AT_ONCE = 8192
 
 
-class _Group(NamedTuple):
-    """The M images that stand for one class, or for the background."""
-
-    members: Tensor  # (M,): record indices
-    teaches: Tensor  # (M, M): how well the mask of a row's image would stand for a column's
-    need: Tensor  # (M,): how much each matters; in all, 1 for a class
+def candidates(records: Sequence[Record], count: int) -> dict[int, list[int]]:
+    """Record index -> the classes that it stands for. A large class has a sample stand for it."""
+    found: dict[int, list[int]] = {}
+    taken: Counter[tuple[int, bool]] = Counter()
+    for index in torch.randperm(len(records), generator=torch.Generator().manual_seed(0)).tolist():
+        for label in records[index].tags:
+            taken[group := (label, records[index].has_labels)] += 1
+            if taken[group] <= max(_MEMBERS, count):
+                found.setdefault(index, []).append(label)
+    return found
 
 
 def images_to_label(
-    records: Sequence[Record], sketches: Sequence[Sketch], count: int, background: bool = True
+    records: Sequence[Record], sketches: Sequence[Sketch], count: int
 ) -> list[tuple[int, float]]:
     """Up to `count` unlabelled records' indices, each with what it adds to the labels before it.
 
-    This is greedy facility location in each class: an image gains by the images that it is more like than any
-    labelled one is. So it favours the typical over outliers, and never takes two of a kind. The model's doubt
-    only weighs the images that are stood for.
+    This is greedy facility location on each class's doubtful places: an image gains by the places of other
+    images that it matches better than any labelled one does. So it favours the typical over outliers, and
+    never takes two of a kind.
     """
     labelled = torch.tensor([record.has_labels for record in records])
-    # Part 0 of a sketch is the background, and the others follow the tags.
-    parts: dict[int | None, list[tuple[int, int]]] = {}
-    for index in torch.randperm(len(records), generator=torch.Generator().manual_seed(0)).tolist():
-        for part, label in enumerate((None, *records[index].tags)):
-            parts.setdefault(label, []).append((index, part))
-    groups = []
-    for label, pairs in parts.items():
-        done = [pair for pair in pairs if records[pair[0]].has_labels][:_MEMBERS]
-        others = [pair for pair in pairs if not records[pair[0]].has_labels][: max(_MEMBERS, count)]
-        weight = 1.0 if label is not None else _BACKGROUND_WEIGHT if background else 1e-6
-        groups.append(_group(done + others, sketches, weight))
-    covered = [(group.teaches * labelled[group.members, None]).amax(dim=0) for group in groups]
+    centre = torch.stack([one.pooled.chunk(3)[0] for one in sketches[:: 1 + len(sketches) // _PLACES]])
+    members: dict[int, list[int]] = {}
+    for index, sketch in enumerate(sketches):
+        for label in sketch.doubts:
+            members.setdefault(label, []).append(index)
+    teaches, covered, gains = {}, {}, dict[int, Tensor]()
+    for label, own in members.items():
+        teaches[label] = _matches(
+            [sketches[index].doubts[label] for index in own], centre.float().mean(dim=0)
+        )
+        covered[label] = (teaches[label] * labelled[own, None]).amax(dim=0)
 
     chosen, open_to_choice = [], ~labelled
     for _ in range(min(count, int(open_to_choice.sum()))):
-        gains = torch.zeros(len(records))
-        for group, best in zip(groups, covered, strict=True):
-            gains[group.members] += (group.teaches - best).clamp(min=0) @ group.need
-        index = int(gains.masked_fill(~open_to_choice, -1).argmax())
-        chosen.append((index, float(gains[index])))
+        for label in members.keys() - gains.keys():
+            gains[label] = torch.zeros(len(records))
+            gains[label][members[label]] = (teaches[label] - covered[label]).clamp(min=0).mean(dim=1)
+        total = sum((gains[label] for label in members), torch.zeros(len(records)))
+        index = int(total.masked_fill(~open_to_choice, -1).argmax())
+        chosen.append((index, float(total[index])))
         open_to_choice[index] = False
-        for group, best in zip(groups, covered, strict=True):
-            for row in group.teaches[group.members == index]:
-                torch.maximum(best, row, out=best)
+        for label in sketches[index].doubts:
+            covered[label] = covered[label].maximum(teaches[label][members[label].index(index)])
+            del gains[label]
     return chosen
 
 
-def _group(pairs: list[tuple[int, int]], sketches: Sequence[Sketch], weight: float) -> _Group:
-    looks, scenes, areas, doubts = (
-        torch.stack(column).float()
-        for column in zip(
-            *(
-                (one.looks[part], one.pooled[: one.looks.shape[1]], one.areas[part], one.doubts[part])
-                for one, part in ((sketches[index], part) for index, part in pairs)
-            ),
-            strict=True,
-        )
-    )
-    looks, scenes = (F.normalize(vectors - vectors.mean(dim=0), dim=1) for vectors in (looks, scenes))
-    likeness = (0.7 * looks @ looks.T + 0.3 * scenes @ scenes.T).clamp(min=0)
-    amount = (areas / areas.quantile(0.5).clamp(min=1e-9)).clamp(max=1).sqrt()
-    # The constant is won only by the first mask of a class, so that every class comes before any comes twice.
-    teaches = 2 + (0.2 + 0.8 * likeness) * (0.3 + 0.7 * amount[:, None])
-    return _Group(
-        torch.tensor([index for index, _ in pairs]), teaches, weight * F.normalize(1 + doubts, p=1, dim=0)
-    )
+def _matches(doubts: Sequence[Doubts], centre: Tensor) -> Tensor:
+    """(M, places): how well each of M images' masks would stand for places drawn from all of them."""
+    features = F.normalize(torch.stack([one.features for one in doubts]) - centre, dim=2)  # (M, K, D)
+    amounts = torch.tensor([one.amount for one in doubts]).repeat_interleave(features.shape[1])
+    places = evenly_by_weight(amounts, _PLACES)
+    matches = best_matches(features.flatten(0, 1)[places], features).T.clamp(min=0)
+    # An outlier must not gain by matching itself.
+    is_own = torch.arange(len(doubts))[:, None] == places // features.shape[1]
+    matches = torch.where(is_own, matches.mean(dim=0), matches)
+    return 2 + matches  # Only a class's first mask wins the constant, so every class comes before any twice.
 
 
 def expected_tags(sketches: Sequence[Sketch], tags: Tensor, device: torch.device) -> Tensor:

@@ -11,7 +11,7 @@ from PIL import Image
 from wsseg.data import Record
 from wsseg.data.atomic import write_atomically
 from wsseg.evaluation.examples import SIDE, make_example
-from wsseg.evaluation.ranking import expected_tags, images_to_label
+from wsseg.evaluation.ranking import candidates, expected_tags, images_to_label
 from wsseg.evaluation.reading import read_photos
 from wsseg.evaluation.sheets import as_jpeg, captioned, contact_sheet
 from wsseg.evaluation.survey import survey
@@ -27,12 +27,12 @@ _COLUMNS = 5
 
 def write_suggestions(out: Path, predictor: Predictor, records: Sequence[Record], count: int) -> str:
     """Write `SUGGESTION_NAMES` for records with the model's class numbers. Returns a summary."""
-    classes, sketches = predictor.classes, survey(predictor, records)
+    classes, sketches = predictor.classes, survey(predictor, records, candidates(records, count))
 
     def tags_of(index: int) -> str:
         return "; ".join(classes[tag] for tag in records[index].tags)
 
-    chosen = images_to_label(records, sketches, count, predictor.settings.background)
+    chosen = images_to_label(records, sketches, count)
     rows = [(records[index].name, tags_of(index), round(gain, 4)) for index, gain in chosen]
     write_csv(out / "label_next.csv", ("image", "tags", "gain"), csv_lines(rows))
     captions = {index: f"tags: {tags_of(index) or 'none'}" for index, _ in chosen[:_MOST_SHOWN]}

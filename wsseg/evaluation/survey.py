@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,19 +19,31 @@ from wsseg.inference.views import resize_photo
 
 _MAX_SIDE = 448
 _GPU_BATCH = 32
+_PLACES = 24  # kept for an image and a class
+_ABSENT, _SURE_WEIGHT = 0.02, 0.05
+
+
+class Doubts(NamedTuple):
+    """Where the model is unsure of one class in one image. D counts channels."""
+
+    features: Tensor  # float16 (K, D), of places drawn by their doubt
+    amount: float  # the mean doubt of all places
 
 
 class Sketch(NamedTuple):
-    """One image, on the CPU. Its K parts are the background, then each of its tags; D counts channels."""
+    """One image, on the CPU."""
 
     pooled: Tensor  # float16 (3 D,): each channel's mean, highest and lowest value
-    looks: Tensor  # float16 (K, D): the mean feature under the part's map
-    areas: Tensor  # (K,): the part's share of the image
-    doubts: Tensor  # (K,): from 0, for a map of zeros and ones, to 1, for one of halves
+    doubts: dict[int, Doubts]  # by class
 
 
-def survey(predictor: Predictor, records: Sequence[Record]) -> list[Sketch]:
-    """Pooling takes no account of the heads, so `pooled` holds nothing that they have memorised."""
+def survey(
+    predictor: Predictor, records: Sequence[Record], asked: Mapping[int, Sequence[int]]
+) -> list[Sketch]:
+    """`asked` has, by record index, the classes whose doubts are kept.
+
+    Pooling takes no account of the heads, so `pooled` holds nothing that they have memorised.
+    """
     views = (
         (index, view)
         for index, photo in enumerate(read_photos(records, range(len(records))))
@@ -41,7 +53,7 @@ def survey(predictor: Predictor, records: Sequence[Record]) -> list[Sketch]:
     by_image = itertools.groupby(_run(predictor, views), key=lambda result: result[0])
     for index, results in tqdm(by_image, "Looking at images", len(records), unit="image", disable=None):
         _, features, maps = zip(*results, strict=True)
-        sketches.append(_sketch(torch.cat(features, dim=1), torch.cat(maps, dim=1), records[index].tags))
+        sketches.append(_sketch(torch.cat(features, dim=1), torch.cat(maps, dim=1), asked.get(index, ())))
     return sketches
 
 
@@ -70,12 +82,19 @@ def _run(predictor: Predictor, views: Iterable[tuple[int, Tensor]]) -> Iterator[
             yield from zip(indices, features.flatten(2), maps.flatten(2), strict=True)
 
 
-def _sketch(features: Tensor, maps: Tensor, tags: Sequence[int]) -> Sketch:
-    own = maps[list(tags)]
-    parts = torch.cat([(1 - own.sum(dim=0, keepdim=True)).clamp(min=0), own])
-    weights = F.normalize(parts.square() + 1e-12, p=1, dim=1)
+def _sketch(features: Tensor, maps: Tensor, labels: Iterable[int]) -> Sketch:
     pooled = torch.cat([features.mean(dim=1), features.amax(dim=1), features.amin(dim=1)])
-    doubts = (weights * 4 * parts * (1 - parts)).sum(dim=1)
-    return Sketch(
-        pooled.half().cpu(), (weights @ features.T).half().cpu(), parts.mean(dim=1).cpu(), doubts.cpu()
-    )
+    return Sketch(pooled.half().cpu(), {label: _doubts(features, maps[label]) for label in labels})
+
+
+def _doubts(features: Tensor, shares: Tensor) -> Doubts:
+    """Doubt peaks below a half, as tags leave masks too small. A sure place of the class counts a little."""
+    weights = (shares.sqrt() * (1 - shares) + _SURE_WEIGHT * shares) * (shares > _ABSENT) + 1e-6 * shares
+    places = evenly_by_weight(weights.cpu(), _PLACES)
+    return Doubts(features.T[places].half().cpu(), float(weights.mean()))
+
+
+def evenly_by_weight(weights: Tensor, count: int) -> Tensor:
+    """`count` indices, among which each of `weights` (N,) has its share, with no chance in it."""
+    sums = weights.double().cumsum(dim=0)
+    return torch.searchsorted(sums, (torch.arange(count) + 0.5) / count * sums[-1]).clamp(max=len(sums) - 1)
