@@ -1,4 +1,4 @@
-"""Training with the defaults on 1, 10 and 25 times a set, with 80 classes, on a GPU capped at 8 GiB."""
+"""The defaults on 1, 10 and 25 times a set and on 120,000 images, with 80 classes and 8 GiB of GPU."""
 
 import contextlib
 import dataclasses
@@ -18,7 +18,7 @@ from benchmarks.training import Config, Notes, fit, jpegs, peak_mib, train_confi
 from wsseg.data import Record
 from wsseg.training.defaults import default_model
 
-IMAGES = 4_608
+IMAGES, MOST_IMAGES = 4_608, 120_000
 CLASSES = 80
 BLOCKS = range(2, 5)  # those that are timed; the first two meet new batch sizes, which cuDNN has to plan
 GPU_BYTES = 8 * 2**30
@@ -59,8 +59,9 @@ def run(bench: Bench) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder, _capped(bench):
         records, classes = jpegs(bench, Path(folder), IMAGES)
         speeds = []
-        for times in (1, 10) if bench.small else (1, 10, 25):
-            images = _repeated(records, times, len(classes))
+        counts = [times * len(records) for times in (1, 10, 25)] + [MOST_IMAGES]
+        for count in counts[:2] if bench.small else counts:
+            images = _repeated(records, -(-count // len(records)), len(classes))[:count]
             # One phase throughout, so that the timed steps do the same work at each size.
             overrides: Config = {
                 "model": default_model(bench.on_gpu),
