@@ -19,7 +19,7 @@ from wsseg.inference.views import resize_photo
 
 _MAX_SIDE = 448
 _GPU_BATCH = 32
-_PLACES = 24  # kept for an image and a class
+_PLACES = 48  # kept for an image and a class
 _ABSENT, _SURE_WEIGHT = 0.02, 0.05
 
 
