@@ -44,7 +44,7 @@ def label_pixels(maps: Tensor, shape: Shape, threshold: float, classes: Tensor |
     """
     # At the maps' own size, a GPU reads all planes in less time than choosing some takes.
     if maps.is_cuda and shape_of(maps) == shape:
-        mask, best = label_planes(maps, classes, threshold)
+        mask, best = label_planes(maps, None if classes is None else classes.byte(), threshold)
         return torch.stack([mask, best.mul_(255).round_().byte()], dim=-3)
     height, width = shape
     labelled = torch.zeros((*maps.shape[:-3], 2, height, width), dtype=torch.uint8, device=maps.device)

@@ -82,10 +82,14 @@ class Processes:
         )
         for some, found, pixels in in_order(tasks, _SLOTS - 1, early=False):
             sizes = [math.prod(each[0]) if each else 0 for each in found]
-            parts = pixels.to(device, non_blocking=True).split(sizes)
+            # Copies, since a photo that waits for others of its shape would hold its whole task's.
+            parts = torch.split_with_sizes_copy(pixels.to(device, non_blocking=True), sizes)
             for path, each, part in zip(some, found, parts, strict=True):
-                # A copy, since a photo that waits for others of its shape would hold its whole task's.
-                yield Photo(part.view(each[0]).permute(2, 0, 1).clone(), each[1]) if each else path
+                if each is None:
+                    yield path
+                else:
+                    (height, width, bands), shape = each
+                    yield Photo(part.as_strided((bands, height, width), (1, width * bands, bands)), shape)
 
     def write(self, results: Iterable[tuple[PhotoFile, Finished]]) -> Iterator[Written]:
         def carry(task: int, some: list[tuple[PhotoFile, Finished]]) -> list[Written | OSError]:
