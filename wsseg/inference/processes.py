@@ -83,7 +83,7 @@ class Processes:
         for some, found, pixels in in_order(tasks, _SLOTS - 1, early=False):
             sizes = [math.prod(each[0]) if each else 0 for each in found]
             # Copies, since a photo that waits for others of its shape would hold its whole task's.
-            parts = torch.split_with_sizes_copy(pixels.to(device, non_blocking=True), sizes)
+            parts = torch.ops.aten.split_with_sizes_copy(pixels.to(device, non_blocking=True), sizes)
             for path, each, part in zip(some, found, parts, strict=True):
                 if each is None:
                     yield path
