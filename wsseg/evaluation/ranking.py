@@ -41,16 +41,15 @@ def images_to_label(
     never takes two of a kind.
     """
     labelled = torch.tensor([record.has_labels for record in records])
-    centre = torch.stack([one.pooled.chunk(3)[0] for one in sketches[:: 1 + len(sketches) // _PLACES]])
+    means = [one.pooled.chunk(3)[0] for one in sketches[:: 1 + len(sketches) // _PLACES]]
+    centre = torch.stack(means).float().mean(dim=0)
     members: dict[int, list[int]] = {}
     for index, sketch in enumerate(sketches):
         for label in sketch.doubts:
             members.setdefault(label, []).append(index)
     teaches, covered, gains = {}, {}, dict[int, Tensor]()
     for label, own in members.items():
-        teaches[label] = _matches(
-            [sketches[index].doubts[label] for index in own], centre.float().mean(dim=0)
-        )
+        teaches[label] = _matches([sketches[index].doubts[label] for index in own], centre)
         covered[label] = (teaches[label] * labelled[own, None]).amax(dim=0)
 
     chosen, open_to_choice = [], ~labelled

@@ -87,10 +87,8 @@ class Watch:
 
     def _state(self) -> list[Any]:
         """Each step waits for this, so it leaves the loops over hundreds of layers to C."""
-        module, children = (
-            self._module,
-            map(methodcaller("values"), map(attrgetter("_modules"), self._layers)),
-        )
+        module = self._module
+        children = map(methodcaller("values"), map(attrgetter("_modules"), self._layers))
         return [
             module.method,
             (module.training, *module._modules.values()),

@@ -165,9 +165,8 @@ class EnsembleSeeds(nn.Module):
         """(candidates,), on the labelled images, which come first in `tokens`."""
         rows = torch.arange(min(len(labelled.tags), _LABELLED_JUDGES), device=labelled.tags.device)
         tokens, labelled, misfits = tokens.rows(rows), labelled.rows(rows), []
-        areas = (self._refined(tokens, labelled.tags, labelled.images) > 0.5).sum(
-            dim=(2, 3)
-        )  # by the tags' own choice
+        chosen = self._refined(tokens, labelled.tags, labelled.images)  # by the tags alone
+        areas = (chosen > 0.5).sum(dim=(2, 3))
         for maps in self._candidates(tokens, labelled.tags).unbind(dim=1):
             maps = level_by_area(resize(maps, labelled.known.shape[2]), maps.shape[2])
             misfits.append(misfit(_LOGIT_RANGE * (maps - 0.5), labelled, True, areas))

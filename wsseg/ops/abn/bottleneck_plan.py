@@ -13,6 +13,8 @@ from wsseg.ops.abn.rebuild import convolution_backward, without_autocast
 from wsseg.ops.kernels.backend import DTYPE_CODES, launch_raw
 from wsseg.ops.kernels.graphs import Replays, cudnn_choices
 
+_Name = str | tuple[str, int]  # with a stage
+
 _ROWS = torch.channels_last
 _FLOAT32 = DTYPE_CODES[torch.float32]
 _INPUT_AND_WEIGHT = (True, True, False)
@@ -20,11 +22,9 @@ _ALIGNMENT = 256
 # Above 1 MiB, torch allocates from a pool that small, long-lived tensors do not stir, so addresses repeat.
 _LEAST_BYTES = 2**20 + _ALIGNMENT
 # cuBLAS's, since torch may free its own while a recording still points there; and a folded product's.
-_WORKSPACES = {"blas": 15 * 2**20, "folded": 2**20}
+_WORKSPACES: dict[_Name, int] = {"blas": 15 * 2**20, "folded": 2**20}
 _LEAST_PIXELS_TO_FOLD, _LARGEST_FOLDED_WEIGHT = 2**16, 2**15
 _FIRST, _MIDDLE, _LAST, _SHORTCUT = range(4)  # the stages
-
-_Name = str | tuple[str, int]  # with a stage
 
 
 class _Layout:
@@ -126,8 +126,8 @@ class BottleneckPlan:
         inner, middle, outer = (each.nbytes for each in self._convolved[:_SHORTCUT])
         sampled = self._sampled.nbytes * (self._stride != (1, 1))
         partials = max(norm.plan.partials for norm in self._norms)
-        both = {"partials": partials, "activated": inner, "sampled": sampled, **_WORKSPACES}
-        scratch: dict[_Name, int] = {**both, "residual": outer * self._has_shortcut}  # type: ignore[dict-item]
+        scratch: dict[_Name, int] = {"partials": partials, "activated": inner, "sampled": sampled}
+        scratch |= {**_WORKSPACES, "residual": outer * self._has_shortcut}
         self.forward_scratch = _Layout(scratch)
         scratch |= {"grad_middle": middle, "grad_last": outer, "grad_sampled": sampled}
         self.backward_scratch = _Layout(scratch | {"first": inner * self._recompute})
