@@ -11,6 +11,7 @@ from torchvision.models.resnet import Bottleneck, conv1x1
 from tests.nn.test_abn_convert import as_if_pretrained, assert_replays_from_a_cuda_graph, step
 from tests.ops.abn_cases import assert_near
 from wsseg.nn import abn_blocks, convert_batchnorm
+from wsseg.ops.abn import bottleneck_plan
 from wsseg.ops.kernels import graphs
 
 pytestmark = pytest.mark.gpu
@@ -65,7 +66,9 @@ def test_never_waits_and_replays_from_a_cuda_graph(gpu):
 
 
 @pytest.mark.parametrize("recompute", [True, False])
-def test_recorded_launches_give_the_bits_of_direct_ones(gpu, recompute, monkeypatch):
+@pytest.mark.parametrize(("most_recorded", "replays"), [(2**24, 4), (0, 6)], ids=["small", "large"])
+def test_recorded_launches_give_the_bits_of_direct_ones(gpu, recompute, most_recorded, replays, monkeypatch):
+    monkeypatch.setattr(bottleneck_plan, "_MOST_RECORDED_GRADIENT", most_recorded)
     launched, launch = [], graphs.launch_on
     monkeypatch.setattr(graphs, "launch_on", lambda name, *rest: launched.append(name) or launch(name, *rest))
 
@@ -86,7 +89,7 @@ def test_recorded_launches_give_the_bits_of_direct_ones(gpu, recompute, monkeypa
 
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
         replayed = trained()
-        assert launched == ["replay_recording"] * 4
+        assert launched == ["replay_recording"] * replays
         monkeypatch.setattr(graphs, "_MOST_ENTRIES", 0)
         direct = trained()
         assert "replay_recording" not in launched

@@ -36,7 +36,7 @@ class _Bottleneck(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, plan: BottleneckPlan, *_: Tensor) -> Tensor:
         x, out = _rows(x), x.new_empty_strided(*plan.outer)
         state = x.new_empty(plan.state.size, dtype=torch.uint8)  # bytes, which no hook may round
-        plan.replays.run(plan.forward, state, state.new_empty(plan.forward_scratch.size), x, out)
+        plan.forward(state, state.new_empty(plan.forward_scratch.size), x, out)
         ctx.plan = plan
         ctx.save_for_backward(state, x, out)
         return out
@@ -48,5 +48,5 @@ class _Bottleneck(torch.autograd.Function):
         x, out, grad = _rows(x), _rows(out), _rows(grad)  # hooks may hand back another layout
         grads, grad_x = x.new_empty(plan.grads.size // 4, dtype=torch.float32), torch.empty_like(x)
         scratch = state.new_empty(plan.backward_scratch.size)
-        plan.replays.run(plan.backward, state, scratch, x, out, grad, grads, grad_x)
+        plan.backward(state, scratch, x, out, grad, grads, grad_x)
         return grad_x, None, *(grads.as_strided(*view) for view in plan.grad_views)

@@ -24,6 +24,8 @@ _LEAST_BYTES = 2**20 + _ALIGNMENT
 # cuBLAS's, since torch may free its own while a recording still points there; and a folded product's.
 _WORKSPACES: dict[_Name, int] = {"blas": 15 * 2**20, "folded": 2**20}
 _LEAST_PIXELS_TO_FOLD, _LARGEST_FOLDED_WEIGHT = 2**16, 2**15
+# What cuDNN allocates in a recording stays reserved, so a large block's backward calls it between two.
+_MOST_RECORDED_GRADIENT = 2**24  # bytes
 _FIRST, _MIDDLE, _LAST, _SHORTCUT = range(4)  # the stages
 
 
@@ -86,10 +88,11 @@ class BottleneckPlan:
         self, x: Tensor, stages: Sequence[Stage], shapes: Sequence[torch.Size], recompute: bool
     ) -> None:
         self.device, self._dtype, self._recompute = x.get_device(), DTYPE_CODES[x.dtype], recompute
-        self.replays, self._geometry = Replays(self.device), stages[_MIDDLE].geometry
+        self._replays, self._geometry = Replays(self.device), stages[_MIDDLE].geometry
         self._norms = [_BoundNorm(stage.norm, i, shapes[i], x) for i, stage in enumerate(stages)]
         self._has_shortcut = len(stages) > _SHORTCUT
         self._stride = tuple(stages[_SHORTCUT].geometry.stride) if self._has_shortcut else (1, 1)
+        self._is_strided = self._stride != (1, 1)
         weights = [stage.weight for stage in stages]
         self._sources = [(weight.data_ptr(), weight.numel()) for weight in weights]
         # The pixels, inputs and outputs of the 1x1 convolutions.
@@ -124,7 +127,7 @@ class BottleneckPlan:
         ]
 
         inner, middle, outer = (each.nbytes for each in self._convolved[:_SHORTCUT])
-        sampled = self._sampled.nbytes * (self._stride != (1, 1))
+        sampled = self._sampled.nbytes * self._is_strided
         partials = max(norm.plan.partials for norm in self._norms)
         scratch: dict[_Name, int] = {"partials": partials, "activated": inner, "sampled": sampled}
         scratch |= {**_WORKSPACES, "residual": outer * self._has_shortcut}
@@ -132,7 +135,10 @@ class BottleneckPlan:
         scratch |= {"grad_middle": middle, "grad_last": outer, "grad_sampled": sampled}
         self.backward_scratch = _Layout(scratch | {"first": inner * self._recompute})
 
-    def forward(self, blas: int, state: Tensor, scratch: Tensor, x: Tensor, out: Tensor) -> None:
+    def forward(self, state: Tensor, scratch: Tensor, x: Tensor, out: Tensor) -> None:
+        self._replays.run(self._forward, state, scratch, x, out)
+
+    def _forward(self, blas: int, state: Tensor, scratch: Tensor, x: Tensor, out: Tensor) -> None:
         layout, norms, source, result = self.forward_scratch, self._norms, x.data_ptr(), out.data_ptr()
         at = self._bind(blas, self.state.addresses(state) | layout.addresses(scratch))
         casts = [(*weight, at["cast", stage]) for stage, weight in enumerate(self._sources)]
@@ -156,14 +162,42 @@ class BottleneckPlan:
         pointwise(_LAST, at["activated"], result, at["residual"] if self._has_shortcut else source)
 
     def backward(
-        self, blas: int, state: Tensor, scratch: Tensor, x: Tensor, out: Tensor, grad: Tensor, grads: Tensor,
+        self,
+        state: Tensor,
+        scratch: Tensor,
+        x: Tensor,
+        out: Tensor,
+        grad: Tensor,
+        grads: Tensor,
         grad_x: Tensor,
+    ) -> None:
+        buffers = state, scratch, x, grads, grad_x
+        if self._convolved[_FIRST].nbytes <= _MOST_RECORDED_GRADIENT:
+            return self._replays.run(self._whole_backward, *buffers, out, grad)
+        self._replays.run(self._backward_to_middle, *buffers, out, grad)
+        self._replays.run(self._backward_from_middle, *buffers, self._middle_backward(state, scratch, grads))
+
+    def _whole_backward(
+        self,
+        blas: int,
+        state: Tensor,
+        scratch: Tensor,
+        x: Tensor,
+        grads: Tensor,
+        grad_x: Tensor,
+        *ends: Tensor,
+    ) -> None:
+        self._backward_to_middle(blas, state, scratch, x, grads, grad_x, *ends)
+        grad_first = self._middle_backward(state, scratch, grads)
+        self._backward_from_middle(blas, state, scratch, x, grads, grad_x, grad_first)
+
+    def _backward_to_middle(
+        self, blas: int, state: Tensor, scratch: Tensor, x: Tensor, grads: Tensor, grad_x: Tensor,
+        out: Tensor, grad: Tensor,
     ) -> None:  # fmt: skip
-        layout, norms, is_strided = self.backward_scratch, self._norms, self._stride != (1, 1)
-        at = self.state.addresses(state) | layout.addresses(scratch) | self.grads.addresses(grads)
-        at, source, result = self._bind(blas, at), x.data_ptr(), grad_x.data_ptr()
+        at, norms = self._bind_backward(blas, state, scratch, grads), self._norms
         activated, grad_last, grad_middle = at["activated"], at["grad_last"], at["grad_middle"]
-        grad_residual = at["residual"] if self._has_shortcut else result
+        grad_residual = at["residual"] if self._has_shortcut else grad_x.data_ptr()
 
         def convolved(stage: int, x: int, spare: int) -> int:
             if self._recompute:
@@ -176,34 +210,52 @@ class BottleneckPlan:
         self._product_backward(at, _LAST, grad_last, activated, grad_middle)
         norms[_MIDDLE].backward(at, grad_middle, at["convolved", _MIDDLE], grad_middle)
         if self._has_shortcut:
-            sampled = self._sample(x, layout, scratch)
+            sampled = self._sample(x, self.backward_scratch, scratch)
             norms[_SHORTCUT].backward(
                 at, grad_residual, convolved(_SHORTCUT, sampled, grad_last), grad_residual
             )
-            grad_sampled = at["grad_sampled"] if is_strided else result
+            grad_sampled = at["grad_sampled"] if self._is_strided else grad_x.data_ptr()
             self._product_backward(at, _SHORTCUT, grad_residual, sampled, grad_sampled)
+        norms[_FIRST].rebuild(at, convolved(_FIRST, x.data_ptr(), at["first"]), activated)
 
-        first = convolved(_FIRST, source, at["first"])
-        norms[_FIRST].rebuild(at, first, activated)
-        with without_autocast(x):
+    def _middle_backward(self, state: Tensor, scratch: Tensor, grads: Tensor) -> Tensor:
+        """The gradient of the first stage's output, in memory that cuDNN's wrapper allocates."""
+        layout = self.backward_scratch
+        with without_autocast(state):
             grad_activated, grad_weight, _ = convolution_backward(
                 layout.view(scratch, "grad_middle", self._convolved[_MIDDLE]),
                 *self._middle_inputs(state, layout, scratch), None, *self._geometry, _INPUT_AND_WEIGHT,
             )  # fmt: skip
         self.grads.view(grads, ("grad_weight", _MIDDLE), self._middle_grad).copy_(grad_weight)
-        grad_activated = grad_activated.contiguous(memory_format=_ROWS)
-        grad_first = grad_activated.data_ptr()
-        norms[_FIRST].backward(at, grad_first, first, grad_first)
-        self._product_backward(at, _FIRST, grad_first, source, result, add=not is_strided)
-        if is_strided:
-            self._under_shortcut(grad_x).add_(layout.view(scratch, "grad_sampled", self._sampled))
+        return grad_activated.contiguous(memory_format=_ROWS)
+
+    def _backward_from_middle(
+        self,
+        blas: int,
+        state: Tensor,
+        scratch: Tensor,
+        x: Tensor,
+        grads: Tensor,
+        grad_x: Tensor,
+        grad: Tensor,
+    ) -> None:
+        at, grad_first = self._bind_backward(blas, state, scratch, grads), grad.data_ptr()
+        self._norms[_FIRST].backward(at, grad_first, at.get(("convolved", _FIRST), at["first"]), grad_first)
+        self._product_backward(at, _FIRST, grad_first, x.data_ptr(), grad_x.data_ptr(), not self._is_strided)
+        if self._is_strided:
+            grad_sampled = self.backward_scratch.view(scratch, "grad_sampled", self._sampled)
+            self._under_shortcut(grad_x).add_(grad_sampled)
+
+    def _bind_backward(self, blas: int, state: Tensor, scratch: Tensor, grads: Tensor) -> dict[_Name, int]:
+        at = self.state.addresses(state) | self.backward_scratch.addresses(scratch)
+        return self._bind(blas, at | self.grads.addresses(grads))
 
     def _middle_inputs(self, state: Tensor, layout: _Layout, scratch: Tensor) -> tuple[Tensor, Tensor]:
         weight = self.state.view(state, ("cast", _MIDDLE), self._middle_weight)
         return layout.view(scratch, "activated", self._convolved[_FIRST]), weight
 
     def _sample(self, x: Tensor, layout: _Layout, scratch: Tensor) -> int:
-        if self._stride == (1, 1):
+        if not self._is_strided:
             return x.data_ptr()
         return layout.view(scratch, "sampled", self._sampled).copy_(self._under_shortcut(x)).data_ptr()
 
