@@ -95,6 +95,30 @@ def test_a_class_with_no_labels_keeps_its_seeds(scene):
     assert torch.equal(maps[:, 1:] > 0.5, scene.seeds[FEW:] > 0.5) and not maps[:, 0].any()
 
 
+def test_a_mask_of_one_class_leaves_a_clicked_class_as_its_clicks_alone_would(scene):
+    tags = F.one_hot((torch.arange(COUNT) > 0).long()).float()
+    known = torch.cat([scene.labelled("masks").known, scene.labelled("points").known], dim=1)
+    known = torch.where(tags[:FEW, :, None, None] > 0, known, IGNORE)
+    known[0, 1] = 0
+    few = Labelled.of(scene.images[:FEW], tags[:FEW], known, torch.zeros(FEW, dtype=torch.bool))
+    assert few.is_sparse.tolist() == [False] + [True] * (FEW - 1)
+    found = scene.corrected(few, scene.seeds * tags[:, :, None, None], tags)[:, 1:] > 0.5
+    assert found[scene.places[FEW:] == 1].float().mean() > 0.6
+    assert found[~scene.truth[FEW:]].float().mean() < 0.05
+
+
+def test_labels_that_the_seeds_nearly_fit_move_them_less(scene):
+    def say(seeds):
+        seeds = torch.tensor(seeds)[scene.places]
+        correction = Correction(
+            scene.labelled("masks"), Seeded(scene.tokens, scene.images, scene.tags, seeds), True,
+            torch.Generator().manual_seed(0),
+        )  # fmt: skip
+        return correction._say
+
+    assert say([0.05, 0.7, 0.9, 0.3]) < 0.5 < say([0.05, 0.35, 0.9, 0.65]) == 1
+
+
 def test_without_a_background_a_thin_road_need_not_fill_its_box():
     road = torch.eye(SIDE, dtype=torch.bool)[None, None]
     wide = F.max_pool2d(road.float(), 7, 1, 3) > 0

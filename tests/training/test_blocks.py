@@ -57,6 +57,16 @@ def test_blocks_fit_and_show_every_image(size, num_images, num_labelled, epochs,
     assert np.array_equal(filled, first.held(first.count - 1))
 
 
+def test_repeats_keep_to_their_block():
+    repeats = np.tile([1, 3], 20)
+    blocks = Blocks(20, 40, np.arange(0), 0, 80, 4, repeats=repeats)
+
+    shown = [blocks.images_at(position) for position in range(80)]
+
+    assert all(set(images) <= set(blocks.held(blocks.at(step))) for step, images in enumerate(shown))
+    assert np.mean(repeats[shown] == 3) == pytest.approx(0.75, abs=0.03)
+
+
 def test_the_defaults_encode_each_of_120_000_images_once():
     blocks = Blocks(7_000, 120_000, np.arange(0), 0, 40_000, 16)
 

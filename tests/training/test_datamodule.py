@@ -10,7 +10,13 @@ from tests.training.fits import segmenter, shapes, trainer
 from wsseg.data import open_dataset
 from wsseg.data.records import FileRecord
 from wsseg.training import workers
-from wsseg.training.batches import Batches, BatchesInOrder, augmentation_draws, image_order
+from wsseg.training.batches import (
+    Batches,
+    BatchesInOrder,
+    augmentation_draws,
+    image_order,
+    repeats_of_rare_tags,
+)
 from wsseg.training.workers import load_batches
 
 
@@ -37,6 +43,15 @@ def test_order_and_draws_change_with_the_seed_and_the_position():
         outcomes = [make(seed, position).tobytes() for seed in (0, 1) for position in (0, 1)]
         assert len(set(outcomes)) == 4
         assert make(0, 1).tobytes() == outcomes[1]
+
+
+@pytest.mark.parametrize(
+    ("counts", "expected"), [((0, 40, 1), (1, 1)), ((40, 40, 4), (1, 5)), ((400, 40, 1), (5, 12))]
+)
+def test_tags_are_repeated_as_far_as_untagged_images_outnumber_them(counts, expected):
+    tags = np.array([[0, 0, 0], [1, 0, 0], [0, 1, 0]], dtype=bool).repeat(counts, axis=0)
+
+    assert np.array_equal(repeats_of_rare_tags(tags), np.repeat((1, *expected), counts))
 
 
 def test_a_batch_holds_its_photos_tags(records):

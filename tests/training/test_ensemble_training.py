@@ -171,6 +171,24 @@ def test_each_batch_shows_a_labelled_image_unless_the_seeds_learn_from_them(root
         assert np.sum(shown) == 3  # each once in the epoch
 
 
+@pytest.mark.parametrize(("kind", "repeats"), [("points", 1), ("boxes", 4)])
+def test_outlines_have_the_tagged_images_repeated_and_clicks_do_not(root, tmp_path, kind, repeats):
+    (tmp_path / "boxes.csv").write_text("image,class,x0,y0,x1,y1\n1.png,green,12,8,24,16\n")
+    (tmp_path / "points.csv").write_text("image,class,x,y\n1.png,green,14,10\n")
+    data, shown = data_of(root, **{f"train_{kind}": tmp_path / f"{kind}.csv"}), []
+    kept = [
+        one for one in data.train_records if not one.tags or one.name in ("1.png", "3.png", "5.png", "7.png")
+    ]
+    data.train_records = kept
+
+    def watch(_trainer, _module, batch, _number):
+        shown.extend(batch["index"].tolist())
+
+    fit(data, 5, [lightning.pytorch.callbacks.LambdaCallback(on_train_batch_start=watch)])
+    expected = [repeats if one.tags else 1 for one in kept]
+    assert np.bincount(shown[: sum(expected)]).tolist() == expected
+
+
 @pytest.mark.parametrize("stretch", [True, False])
 def test_boxes_and_points_land_where_they_were_drawn_also_in_a_mirror(root, tmp_path, stretch):
     (tmp_path / "boxes.csv").write_text("image,class,x0,y0,x1,y1\n1.png,green,12,8,24,16\n")

@@ -23,6 +23,7 @@ Batch = dict[str, Tensor]
 DRAWS_PER_IMAGE = 16
 ORDER_STREAM, DRAW_STREAM = 0, 1
 _IMAGES_PER_LABELLED = 8  # A batch holds at least one labelled image in this many, if there are any.
+_BALANCE, _MOST_REPEATS = 0.7, 12  # the power of a tag's rarity by which its images are repeated; its limit
 _OVERSHOOT = 0.25  # Bicubic resizing and added noise leave values a little outside 0 to 1.
 
 
@@ -45,6 +46,12 @@ def labelled_places(num_labelled: int, num_images: int, batch_size: int) -> int:
     """How many of a batch's first places go to labelled images, which a shuffle would show too seldom."""
     are_few = 0 < num_labelled < num_images / _IMAGES_PER_LABELLED
     return -(-batch_size // _IMAGES_PER_LABELLED) if are_few and batch_size > 1 else 0
+
+
+def repeats_of_rare_tags(tags: np.ndarray) -> np.ndarray:
+    """(N,): how often a shuffle shows each image of tags (N, C), lest the untagged ones crowd them out."""
+    rarities = np.count_nonzero(~tags.any(axis=1)) / tags.sum(axis=0).clip(min=1)
+    return ((tags * rarities).max(axis=1) ** _BALANCE).round().clip(1, _MOST_REPEATS).astype(np.int64)
 
 
 def augmentation_draws(seed: int, position: int, batch_size: int) -> np.ndarray:
@@ -99,7 +106,7 @@ class Batches(Dataset[Batch | Exception]):
     """Whole batches by position. With `side=None` they carry no images, and no file is read.
 
     `share` is this rank's part of each batch. `order` gives its images, in place of the chain of shuffles.
-    If the `labelled` images are few, each batch has some.
+    If the `labelled` images are few, each batch has some. A shuffle shows each image `repeats` (N,) times.
     """
 
     def __init__(
@@ -113,16 +120,18 @@ class Batches(Dataset[Batch | Exception]):
         stretch: bool = False,
         order: Callable[[int], np.ndarray] | None = None,
         labelled: Sequence[int] = (),
+        repeats: np.ndarray | None = None,
     ) -> None:
         self.records, self.side, self.batch_size = records, side, batch_size
         self.seed, self.share, self.stretch, self.order = seed, share, stretch, order
         self.labelled = np.array(labelled, dtype=np.int64)
         self.tags = tag_matrix(records, num_classes)
+        self._pool = np.arange(len(records), dtype=np.int64).repeat(1 if repeats is None else repeats)
 
     def images_at(self, position: int) -> np.ndarray:
         if self.order is not None:
             return self.order(position)
-        images = image_order(self.seed, position, self.batch_size, len(self.records))
+        images = self._pool[image_order(self.seed, position, self.batch_size, len(self._pool))]
         if count := labelled_places(len(self.labelled), len(self.records), self.batch_size):
             images[:count] = self.labelled[image_order(self.seed, position, count, len(self.labelled))]
         return images[self.share]

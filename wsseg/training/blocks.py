@@ -32,6 +32,7 @@ class Blocks:
     batches_per_step: int = 1
     rank: int = 0
     ranks: int = 1
+    repeats: np.ndarray | None = None  # (num_images,): how often a pass over its block shows each
 
     def __post_init__(self) -> None:
         # A batch's places are dealt out to the ranks in turn, and its first ones go to labelled images.
@@ -81,9 +82,10 @@ class Blocks:
         """This rank's images of batch number `position`."""
         block = self.at(position // self.batches_per_step)
         position -= self.batches_per_step * self.first_step(block)
+        share = self._share(block)
         pools = (
             (self._labelled(block), self._reserved[self.rank]),
-            (self._share(block), self._open[self.rank]),
+            (share if self.repeats is None else share.repeat(self.repeats[share]), self._open[self.rank]),
         )
         return np.concatenate(
             [pool[image_order(self.seed, position, places, len(pool))] for pool, places in pools if places]

@@ -19,10 +19,12 @@ from torch.utils.data import DataLoader
 from wsseg.data import PhotoSet, PixelFormat, Record, check_dataset, open_dataset
 from wsseg.evaluation.training_set import describe_training_set, tag_matrix
 from wsseg.inference.settings import MAX_TILE, MIN_TILE
-from wsseg.training.batches import Batch, Batches, BatchesInOrder, on_canvases
+from wsseg.method.seeds.ensemble import EnsembleSeeds
+from wsseg.training.batches import Batch, Batches, BatchesInOrder, on_canvases, repeats_of_rare_tags
 from wsseg.training.blocks import Blocks
 from wsseg.training.cache import images_that_fit
 from wsseg.training.defaults import RECIPES, kind_of
+from wsseg.training.labels import has_outlines
 from wsseg.training.windows import as_records, choose_windows, forget_images
 from wsseg.training.workers import default_workers, load_batches
 
@@ -190,7 +192,7 @@ class TaggedDataModule(LightningDataModule):
         blocks = Blocks(
             size, count, np.array(self._favoured(), dtype=np.int64),
             self.seed, steps, self._whole_batch(), trainer.accumulate_grad_batches,
-            trainer.global_rank, trainer.world_size,
+            trainer.global_rank, trainer.world_size, self._repeats(),
         )  # fmt: skip
         is_large = count * max(map(sum, phases)) > _MOST_BYTES_ON_EVERY_RANK
         if saved is None and trainer.world_size > 1 and is_large:
@@ -235,7 +237,7 @@ class TaggedDataModule(LightningDataModule):
         share = slice(trainer.global_rank, None, trainer.world_size)
         batches = Batches(
             self.train_records, len(self.classes), side, self._whole_batch(), self.seed, share, feed.stretch,
-            self.blocks.images_at if self.blocks else None, self._favoured(),
+            self.blocks.images_at if self.blocks else None, self._favoured(), self._repeats(),
         )  # fmt: skip
         per_step = trainer.accumulate_grad_batches
         if self.blocks is None:
@@ -250,6 +252,16 @@ class TaggedDataModule(LightningDataModule):
         if not module.method.label_weight:
             return []
         return [index for index, record in enumerate(self.train_records) if record.has_labels]
+
+    def _repeats(self) -> np.ndarray | None:
+        """Masks and boxes make the seeds tight, which leaves the head too few pixels of small, rare things.
+
+        Uncorrected seeds are too wide, and the head would learn that from repeats.
+        """
+        module: Any = self._fitting().lightning_module
+        if not isinstance(module.seeds, EnsembleSeeds) or not has_outlines(self.train_records):
+            return None
+        return repeats_of_rare_tags(tag_matrix(self.train_records, len(self.classes)))
 
     def _stream(self, batches: Batches, positions: Iterable[int]) -> Iterator[Batch]:
         trainer, workers = self._fitting(), self.num_workers

@@ -40,6 +40,11 @@ class TrueLabels:
         return {name: table[rows] for name, table in self._tables.items()}
 
 
+def has_outlines(records: Sequence[Record]) -> bool:
+    """Whether any image has a mask or a box. Unlike clicks, they tell how large things are."""
+    return any(one.label_source and (one.label_source.mask or one.label_source.boxes) for one in records)
+
+
 def known_pixels(inputs: Batch, crop: Crop, side: int) -> Tensor | None:
     """(N, C, side, side): 1 where the labels put a class, 0 where they rule it out, and elsewhere IGNORE."""
     if "true_mask" not in inputs:

@@ -21,7 +21,7 @@ from wsseg.models.features import MASK_STRIDE
 from wsseg.training.batches import Batch
 from wsseg.training.cache import device_bytes
 from wsseg.training.defaults import FOR_LARGE_THINGS, FOR_SMALL_THINGS
-from wsseg.training.labels import known_pixels
+from wsseg.training.labels import has_outlines, known_pixels
 
 if TYPE_CHECKING:
     from wsseg.training.feed import Feed
@@ -34,6 +34,9 @@ _MOST_LABELLED, _MOST_BESIDE_LABELLED = 128, 256
 _USUAL_SMOOTHING = read_option("model", "dinov2_small")["smoothing_steps"]  # any other is the user's choice
 _SMOOTHING_OF_LARGE_THINGS = 6  # Averaging over like places would dissolve small ones.
 _IMAGES_FOR_SURE_TAGS = 2_000  # With fewer, the tag head doubts too many classes that are there.
+_THRESHOLD_OF_OUTLINED_THINGS = (
+    0.45  # The usual one for small things makes up for seeds that show too little.
+)
 _SPECK, _SPECK_LIMITS = 0.025, (2e-4, 3e-3)  # of the smallest class's area; of an image
 
 
@@ -59,7 +62,8 @@ def fit_seeds(module: WeakSegmenter, feed: Feed) -> Callable[[Batch], Tensor] | 
         sample, reducer = gathered
         seeds.fit(sample, reducer, module.has_background, generator)
 
-    _adapt(module, seeds, len(sample.tags if feed.data is None else feed.data.train_records))
+    records = [] if feed.data is None else feed.data.train_records
+    _adapt(module, seeds, len(records or sample.tags), has_outlines(records))
 
     def make(batch: Batch) -> Tensor:
         layers = feed.layers_of(batch)
@@ -69,7 +73,7 @@ def fit_seeds(module: WeakSegmenter, feed: Feed) -> Callable[[Batch], Tensor] | 
     return make
 
 
-def _adapt(module: WeakSegmenter, seeds: EnsembleSeeds, num_images: int) -> None:
+def _adapt(module: WeakSegmenter, seeds: EnsembleSeeds, num_images: int, is_outlined: bool) -> None:
     """Suit the refiners and the test-time settings to what the seeds have found."""
     for refiner in module.refiners:
         if isinstance(refiner, LevelByArea):
@@ -85,6 +89,8 @@ def _adapt(module: WeakSegmenter, seeds: EnsembleSeeds, num_images: int) -> None
     }
     if not seeds.are_small and num_images >= _IMAGES_FOR_SURE_TAGS:
         measured["min_tag_probability"] = 0.5
+    if seeds.are_small and is_outlined:
+        measured["threshold"] = _THRESHOLD_OF_OUTLINED_THINGS
     module.inference |= {key: value for key, value in measured.items() if module.inference.get(key) is None}
 
 
