@@ -23,6 +23,7 @@ _LEARNING_SEED_GAIN, _SEED_GAIN = 3.0, 12.0
 # The mask head averages out the seeds' errors, but not those that a few images teach. So the correction has
 # its full say only if it fits the labels far better than the seeds do.
 _LEAST_SAY, _SAY_PER_MISFIT = 0.4, 1.5
+_IMAGES_FOR_FULL_SAY = 4  # One image alone may be the rare one on which the seeds fail.
 # From a few images alone, it would learn that whatever they do not show is background. So it must also keep
 # the cores of other images' seeds, as far as the labels bear such cores out.
 _CORE, _CORE_WEIGHT, _TRUST_POWER = 0.8, 0.2, 3
@@ -109,7 +110,8 @@ class Correction:
         seeds, areas = _SEED_GAIN * (maps - 0.5), (maps > 0.5).sum(dim=(2, 3))
         coarse, fine = self._logits(tokens, labelled.images)
         before, after = (misfit(each, labelled, True, areas, 0) for each in (seeds, seeds + coarse + fine))
-        return float((_SAY_PER_MISFIT * (before - after)).clamp(_LEAST_SAY, 1))
+        say = float((_SAY_PER_MISFIT * (before - after)).clamp(_LEAST_SAY, 1))
+        return min(say, len(maps) / _IMAGES_FOR_FULL_SAY)
 
     def _logits(self, tokens: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
         """The linear layer's and the pixel units', each (N, C, S, S)."""
