@@ -81,7 +81,8 @@ class BottleneckPlan:
 
     `state` lasts from forward to backward: the cast weights, the ABNs' stats, and the convolutions' outputs
     ("convolved") that are not computed again. `grads` holds the parameters' gradients. In a pass's scratch,
-    "activated" is the output of an inner ABN, and "sampled" the input at the stride of a shortcut.
+    "activated" is the output of an inner ABN, and "sampled" the input at the stride of a shortcut. The 1x1
+    convolutions' outputs are computed again in "spare", one after another.
     """
 
     def __init__(
@@ -132,8 +133,8 @@ class BottleneckPlan:
         scratch: dict[_Name, int] = {"partials": partials, "activated": inner, "sampled": sampled}
         scratch |= {**_WORKSPACES, "residual": outer * self._has_shortcut}
         self.forward_scratch = _Layout(scratch)
-        scratch |= {"grad_middle": middle, "grad_last": outer, "grad_sampled": sampled}
-        self.backward_scratch = _Layout(scratch | {"first": inner * self._recompute})
+        scratch |= {"grad_middle": middle, "grad_sampled": sampled}
+        self.backward_scratch = _Layout(scratch | {"spare": max(outer, inner)})
 
     def forward(self, state: Tensor, scratch: Tensor, x: Tensor, out: Tensor) -> None:
         self._replays.run(self._forward, state, scratch, x, out)
@@ -196,27 +197,25 @@ class BottleneckPlan:
         out: Tensor, grad: Tensor,
     ) -> None:  # fmt: skip
         at, norms = self._bind_backward(blas, state, scratch, grads), self._norms
-        activated, grad_last, grad_middle = at["activated"], at["grad_last"], at["grad_middle"]
+        activated, spare, grad_middle = at["activated"], at["spare"], at["grad_middle"]
         grad_residual = at["residual"] if self._has_shortcut else grad_x.data_ptr()
 
-        def convolved(stage: int, x: int, spare: int) -> int:
+        def convolved(stage: int, x: int) -> int:
             if self._recompute:
                 self._product(at, stage, x, spare)
             return at.get(("convolved", stage), spare)
 
         norms[_MIDDLE].rebuild(at, at["convolved", _MIDDLE], activated)
-        last = convolved(_LAST, activated, grad_last)
-        norms[_LAST].backward(at, grad.data_ptr(), last, grad_last, out.data_ptr(), grad_residual)
-        self._product_backward(at, _LAST, grad_last, activated, grad_middle)
+        last = convolved(_LAST, activated)
+        norms[_LAST].backward(at, grad.data_ptr(), last, spare, out.data_ptr(), grad_residual)
+        self._product_backward(at, _LAST, spare, activated, grad_middle)
         norms[_MIDDLE].backward(at, grad_middle, at["convolved", _MIDDLE], grad_middle)
         if self._has_shortcut:
             sampled = self._sample(x, self.backward_scratch, scratch)
-            norms[_SHORTCUT].backward(
-                at, grad_residual, convolved(_SHORTCUT, sampled, grad_last), grad_residual
-            )
+            norms[_SHORTCUT].backward(at, grad_residual, convolved(_SHORTCUT, sampled), grad_residual)
             grad_sampled = at["grad_sampled"] if self._is_strided else grad_x.data_ptr()
             self._product_backward(at, _SHORTCUT, grad_residual, sampled, grad_sampled)
-        norms[_FIRST].rebuild(at, convolved(_FIRST, x.data_ptr(), at["first"]), activated)
+        norms[_FIRST].rebuild(at, convolved(_FIRST, x.data_ptr()), activated)
 
     def _middle_backward(self, state: Tensor, scratch: Tensor, grads: Tensor) -> Tensor:
         """The gradient of the first stage's output, in memory that cuDNN's wrapper allocates."""
@@ -240,7 +239,7 @@ class BottleneckPlan:
         grad: Tensor,
     ) -> None:
         at, grad_first = self._bind_backward(blas, state, scratch, grads), grad.data_ptr()
-        self._norms[_FIRST].backward(at, grad_first, at.get(("convolved", _FIRST), at["first"]), grad_first)
+        self._norms[_FIRST].backward(at, grad_first, at.get(("convolved", _FIRST), at["spare"]), grad_first)
         self._product_backward(at, _FIRST, grad_first, x.data_ptr(), grad_x.data_ptr(), not self._is_strided)
         if self._is_strided:
             grad_sampled = self.backward_scratch.view(scratch, "grad_sampled", self._sampled)
