@@ -342,3 +342,4 @@ def test_the_stems_convolution_equals_conv2d(device, sides):
     torch.testing.assert_close(
         *([out, *torch.autograd.grad(out, (x, weight), grad)] for out in (got, expected))
     )
+    torch.testing.assert_close(stem_convolution(x.detach(), weight), expected)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from wsseg.ops.abn.common import STATS_ROWS, Norm, address
+from wsseg.ops.abn.common import STATS_ROWS, WIDEST, Norm, address
 from wsseg.ops.abn.convolutions import PLAIN, Stage, blas_function
 from wsseg.ops.abn.cuda import plan_launches
 from wsseg.ops.abn.rebuild import convolution_backward, without_autocast
@@ -256,7 +256,8 @@ class BottleneckPlan:
     def _sample(self, x: Tensor, layout: _Layout, scratch: Tensor) -> int:
         if not self._is_strided:
             return x.data_ptr()
-        return layout.view(scratch, "sampled", self._sampled).copy_(self._under_shortcut(x)).data_ptr()
+        sampled = _in_wide_values(layout.view(scratch, "sampled", self._sampled))
+        return sampled.copy_(self._under_shortcut(_in_wide_values(x))).data_ptr()
 
     def _under_shortcut(self, x: Tensor) -> Tensor:
         down, across = self._stride
@@ -299,12 +300,18 @@ def plan_bottleneck(x: Tensor, stages: Sequence[Stage], recompute: bool) -> Bott
         and stages[0].geometry == stages[2].geometry == PLAIN
         and (stages[0].weight.shape[1], stages[2].weight.shape[1]) == (x.shape[1], middle[1])
         and all(stage.geometry._replace(stride=(1, 1)) == PLAIN for stage in stages[3:])
-        and all(stage.weight.shape[1] == x.shape[1] for stage in stages[3:])
+        and all(stage.weight.shape[1] == x.shape[1] and x.shape[1] % 8 == 0 for stage in stages[3:])
         and (shortcut[0] if shortcut else x.shape) == outer
         and middle.numel() <= inner.numel() < 2**31  # the second activation takes the first one's memory
         and all(_is_usual(stage, shape, x) for stage, shape in zip(stages, shapes, strict=True))
     )
     return BottleneckPlan(x, stages, shapes, recompute) if fits else None
+
+
+def _in_wide_values(x: Tensor) -> Tensor:
+    """Dense channels_last (N, C, H, W) -> the same memory as (N, C / 8, H, W)."""
+    samples, _, height, width = x.shape
+    return x.permute(0, 2, 3, 1).view(-1).view(WIDEST).view(samples, height, width, -1).permute(0, 3, 1, 2)
 
 
 def _output_shape(shape: torch.Size, stage: Stage) -> torch.Size:

@@ -25,6 +25,9 @@ UNFUSED: dict[int, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
 MEAN, SCALE, BIAS, UNIT, SHARE, VARIANCE = range(6)
 STATS_ROWS = 6
 
+# torch's strided copy takes its time by the value, not by the byte.
+WIDEST = torch.complex128
+
 
 class Activation(NamedTuple):
     kind: int

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wsseg.ops.abn.common import dense, dense_format, refuse_second_derivatives
+from wsseg.ops.abn.common import WIDEST, dense, dense_format, refuse_second_derivatives
 from wsseg.ops.abn.rebuild import convolution_dtype, is_traced, ordinary
 from wsseg.ops.checks import FLOATS
 from wsseg.ops.kernels.backend import launch, uses_kernels
@@ -33,7 +33,8 @@ def stem_convolution(x: Tensor, weight: Tensor) -> Tensor:
     samples, _, height, width = x.shape
     pixels = x.permute(0, 2, 3, 1).to(convolution_dtype(x, weight))
     padded = F.pad(pixels, (0, 1, 3, 5, 3, 3 + height % 2))
-    cells = padded.reshape(samples, -1, 2, width // _CELL_WIDTH + 1, 32).transpose(2, 3).flatten(3)
+    rows = padded.reshape(samples, -1, 2, width // _CELL_WIDTH + 1, 32).transpose(2, 3)
+    cells = rows.flatten(3) if rows.requires_grad else rows.view(WIDEST).flatten(3).view(rows.dtype)
     # A copy of the weight for each of the four outputs, shifted by its stride: (O, band, 8, copy, 16).
     copies = F.pad(weight, (6, 9, 0, 1, 0, 1)).unfold(3, 2 * _CELL_WIDTH, 2).flip(3)
     wide = copies.view(-1, 4, 4, 2, 4, 2, _CELL_WIDTH).permute(4, 0, 2, 5, 3, 6, 1).reshape(-1, 4, 2, 64)
