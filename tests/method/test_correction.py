@@ -107,16 +107,14 @@ def test_a_mask_of_one_class_leaves_a_clicked_class_as_its_clicks_alone_would(sc
     assert found[~scene.truth[FEW:]].float().mean() < 0.05
 
 
-def test_labels_that_the_seeds_nearly_fit_move_them_less(scene):
-    def say(seeds):
-        seeds = torch.tensor(seeds)[scene.places]
-        correction = Correction(
-            scene.labelled("masks"), Seeded(scene.tokens, scene.images, scene.tags, seeds), True,
-            torch.Generator().manual_seed(0),
-        )  # fmt: skip
-        return correction._say
+def test_labels_move_the_seeds_less_if_these_nearly_fit_or_only_one_image_has_them(scene):
+    def say(seeds, count=FEW):
+        seeded = Seeded(scene.tokens, scene.images, scene.tags, torch.tensor(seeds)[scene.places])
+        labelled = scene.labelled("masks").rows(torch.arange(count))
+        return Correction(labelled, seeded, True, torch.Generator().manual_seed(0))._say
 
-    assert say([0.05, 0.7, 0.9, 0.3]) < 0.5 < say([0.05, 0.35, 0.9, 0.65]) == 1
+    fitting, wrong = [0.05, 0.7, 0.9, 0.3], [0.05, 0.35, 0.9, 0.65]
+    assert say(wrong, count=1) < say(fitting) < 0.5 < say(wrong) == 1
 
 
 def test_without_a_background_a_thin_road_need_not_fill_its_box():

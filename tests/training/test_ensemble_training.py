@@ -149,6 +149,11 @@ def test_test_time_settings_suit_the_size_of_things_unless_the_user_sets_them(
     assert module.network.spec["smoothing_steps"] == smoothing
 
 
+def test_masks_of_small_things_raise_the_threshold(root, monkeypatch):
+    monkeypatch.setattr("wsseg.method.seeds.ensemble._SMALL", 1.0)
+    assert fit(data_of(root, train_masks=root / "few"), 1).predictor().settings.threshold == 0.38
+
+
 def test_ensemble_seeds_need_a_frozen_transformer():
     with pytest.raises(ValueError, match="frozen transformer"):
         wsseg.WeakSegmenter(["green"], "resnet_tiny", seeds="ensemble")

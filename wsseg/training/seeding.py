@@ -34,9 +34,7 @@ _MOST_LABELLED, _MOST_BESIDE_LABELLED = 128, 256
 _USUAL_SMOOTHING = read_option("model", "dinov2_small")["smoothing_steps"]  # any other is the user's choice
 _SMOOTHING_OF_LARGE_THINGS = 6  # Averaging over like places would dissolve small ones.
 _IMAGES_FOR_SURE_TAGS = 2_000  # With fewer, the tag head doubts too many classes that are there.
-_THRESHOLD_OF_OUTLINED_THINGS = (
-    0.45  # The usual one for small things makes up for seeds that show too little.
-)
+_THRESHOLD_OF_OUTLINED_THINGS = 0.38  # The usual, lower one makes up for seeds that show too little.
 _SPECK, _SPECK_LIMITS = 0.025, (2e-4, 3e-3)  # of the smallest class's area; of an image
 
 
