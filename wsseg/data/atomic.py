@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 
 @contextmanager
@@ -25,9 +26,15 @@ def replacing(path: Path) -> Iterator[Path]:
             draft.unlink()
 
 
-def write_atomically(path: Path, content: bytes | memoryview) -> None:
-    """As `replacing`, and on the disk before it returns."""
+@contextmanager
+def writing_atomically(path: Path) -> Iterator[BinaryIO]:
+    """As `replacing`, and on the disk when the block ends."""
     with replacing(path) as draft, draft.open("wb") as file:
-        file.write(content)
+        yield file
         file.flush()
         os.fsync(file.fileno())
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    with writing_atomically(path) as file:
+        file.write(content)

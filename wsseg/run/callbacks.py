@@ -3,7 +3,6 @@
 On one device, only logging and saving steps read anything from it.
 """
 
-import io
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +15,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor
 from tqdm import tqdm
 
-from wsseg.data.atomic import write_atomically
+from wsseg.data.atomic import writing_atomically
 from wsseg.run.ranks import Ranks
 from wsseg.run.signals import StopRequest
 
@@ -32,10 +31,11 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         self._resumed = resumed  # already read, checked and migrated
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        # Through memory, because torch's file writer turns a full disk into an obscure RuntimeError.
-        content = io.BytesIO()
-        torch.save(checkpoint, content)
-        write_atomically(Path(path), content.getbuffer())
+        with writing_atomically(Path(path)) as file:
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:  # After a full disk, torch fails again as it ends the archive.
+                raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         resumed, self._resumed = self._resumed, None

@@ -130,14 +130,14 @@ class WeakSegmenter(LightningModule):
         self.switch = CPGSwitch(self.method.switch_tau, math.inf if bound is None else bound)
 
         self.schedule = Schedule.plan(self.method, _ANY_LENGTH, has_teacher=teacher is not None)
-        # A head that learns from its own live output drifts. A copy that changes only between rounds cannot.
-        self.snapshot = copy.deepcopy(self.network).requires_grad_(False) if self.schedule.snapshots else None
-        if self.snapshot is not None:
-            self.snapshot.spec = self.network.spec  # which ensemble seeds still adapt
+        shared: list[object] = [self.network.spec]  # which ensemble seeds still adapt
         if self.schedule.backbone == self.schedule.end:
-            self.network.backbone.requires_grad_(False)
-            if self.snapshot is not None:
-                self.snapshot.backbone = self.network.backbone
+            shared.append(self.network.backbone.requires_grad_(False))
+        # A head that learns from its own live output drifts. A copy that changes only between rounds cannot.
+        self.snapshot = None
+        if self.schedule.snapshots:
+            self.snapshot = copy.deepcopy(self.network, {id(each): each for each in shared})
+            self.snapshot.requires_grad_(False)
         check_keys(self, method)
         self.figures = Figures(self.classes)
         self._replay: ReplayedStep | None = None
