@@ -244,3 +244,14 @@ def test_on_a_gpu_an_undeclared_part_runs_at_every_step_and_a_change_is_followed
 
     assert len(loss.steps) == 9
     assert train(True) == pytest.approx(train(False), rel=0.1)
+
+
+def test_the_switchs_copy_shares_a_frozen_backbone_and_nothing_that_learns():
+    frozen, learning = segmenter(backbone="dinov2_small", model=TINY_VIT, method="dinov2"), segmenter()
+
+    assert frozen.snapshot.backbone is frozen.network.backbone
+    assert learning.snapshot.backbone is not learning.network.backbone
+    for module in (frozen, learning):
+        assert module.snapshot.spec is module.network.spec
+        assert all(each.requires_grad for each in module.network.mask_head.parameters())
+        assert not any(each.requires_grad for each in module.snapshot.parameters())
