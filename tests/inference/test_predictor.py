@@ -280,7 +280,7 @@ def test_replayed_batches_give_the_masks_of_launched_ones(monkeypatch, spec):
     for found, launched in zip(predictor.finish(photos, many=True), expected, strict=True):
         assert (found.mask == launched.mask).mean() > 0.999
         np.testing.assert_allclose(found.tags, launched.tags, atol=1e-3)
-    assert len(calls) == 4 * 3 + 1  # of 24: for each shape, two batches and the recording; and one warm-up
+    assert len(calls) == 4 * 2 + 1  # of 24: for each shape, one batch and the recording; and one warm-up
 
 
 @pytest.mark.parametrize(("early", "started"), [(True, [1, 2, 3, 4, 5]), (False, [3, 4, 5, 5, 5])])

@@ -35,6 +35,6 @@ def writing_atomically(path: Path) -> Iterator[BinaryIO]:
         os.fsync(file.fileno())
 
 
-def write_atomically(path: Path, content: bytes | memoryview) -> None:
+def write_atomically(path: Path, content: bytes) -> None:
     with writing_atomically(path) as file:
         file.write(content)

@@ -31,7 +31,7 @@ from wsseg.inference.views import Shape
 from wsseg.inference.workers import in_order, serve_parent
 
 _MAX_PROCESSES = 12  # each takes a while to fork, and more only wait for their parent
-_TASK_FILES = 8
+_TASK_FILES = 16  # handing a task over takes the interpreter from the thread that feeds the GPU
 _SLOTS = 16  # for tasks of reading, and of writing; each holds a task's pixels, one image after another
 _FILE_BYTES = 3 * 2**20  # only what is written to takes memory
 _PHOTOS, _MASKS = 0, 1

@@ -14,7 +14,7 @@ from wsseg.models.dinov2 import Dinov2
 from wsseg.models.resnet import ResNet
 from wsseg.ops.kernels.backend import uses_kernels
 
-_BATCHES_BEFORE_RECORDING = 2  # of one shape; recording costs about as much as so many
+_BATCHES_BEFORE_RECORDING = 1  # of one shape; recording one costs less than launching two
 
 
 def can_replay(network: Network) -> bool:

@@ -14,7 +14,7 @@ Note = TypeVar("Note")
 
 def upload(photo: Tensor, device: torch.device) -> Tensor:
     """A uint8 photo (3, H, W) on `device`. A large one stays where it is, and goes there strip by strip."""
-    if photo.numel() > STRIP_VALUES:
+    if photo.device == device or photo.numel() > STRIP_VALUES:
         return photo
     if not (photo.is_cpu and device.type == "cuda"):
         return photo.to(device)
