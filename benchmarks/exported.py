@@ -11,9 +11,9 @@ from PIL import Image
 
 from benchmarks.harness import Bench, Row
 from benchmarks.predict import CLASSES, generate_photos
+from wsseg.config.inference import InferenceSettings
 from wsseg.export.onnx import require_onnx
 from wsseg.inference.predictor import Predictor
-from wsseg.inference.settings import InferenceSettings
 from wsseg.models import create_network
 from wsseg.models.defaults import default_model_config
 

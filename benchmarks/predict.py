@@ -12,12 +12,12 @@ from PIL import Image
 
 import wsseg
 from benchmarks.harness import Bench, Disagreement, Row
+from wsseg.config.inference import InferenceSettings
 from wsseg.data import read_mask, read_photo
 from wsseg.inference.folder import predict_photos
 from wsseg.inference.images import Photo
 from wsseg.inference.photo_files import PhotoFile, list_photos
 from wsseg.inference.predictor import Predictor
-from wsseg.inference.settings import InferenceSettings
 from wsseg.inference.views import resize_photo
 from wsseg.models import build_network
 

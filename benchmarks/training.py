@@ -22,19 +22,19 @@ from torch import Tensor
 
 from benchmarks.harness import Bench, Row, check_agreement
 from wsseg.cli.train import main as train_command
+from wsseg.config.inference import InferenceSettings
 from wsseg.data import PhotoSet, Record, open_dataset
 from wsseg.data.records import FileRecord, Split
 from wsseg.evaluation.scoring import evaluate
 from wsseg.inference.predictor import Predictor
-from wsseg.inference.settings import InferenceSettings
 from wsseg.models import Network
 from wsseg.models.defaults import backbone_family
-from wsseg.run.hardware import choose_hardware
-from wsseg.run.launch import build_module
-from wsseg.run.trainer import build_trainer, training_flags
 from wsseg.training.batches import Batch
 from wsseg.training.datamodule import TaggedDataModule
 from wsseg.training.defaults import fill_defaults
+from wsseg.training.run.hardware import choose_hardware
+from wsseg.training.run.launch import build_module
+from wsseg.training.run.trainer import build_trainer, training_flags
 
 Config = dict[str, Any]
 Notes = dict[str, float | str]

@@ -55,7 +55,7 @@ def quick_garbage_collection():
 @pytest.fixture
 def unscored(monkeypatch):
     """For tests of many runs that look only at the weights. Scoring takes a third of a tiny run."""
-    monkeypatch.setattr("wsseg.run.launch._Launch._score", lambda launch: None)
+    monkeypatch.setattr("wsseg.training.run.launch._Launch._score", lambda launch: None)
 
 
 @pytest.fixture(autouse=True)

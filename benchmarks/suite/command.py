@@ -81,7 +81,7 @@ def _run(settings: Settings, chosen: list[Task]) -> list[str]:
 
 
 def _write(path: Path, text: str) -> None:
-    from wsseg.data.atomic import write_atomically
+    from wsseg.files import write_atomically
 
     write_atomically(path, text.encode())
 

@@ -14,10 +14,10 @@ from PIL import Image
 from tests.datasets import write_coco, write_folder
 from wsseg.cli import predict
 from wsseg.cli.evaluate import main
+from wsseg.config.inference import InferenceSettings
 from wsseg.data import PixelFormat, find_photos, open_dataset, write_mask
 from wsseg.evaluation.training_set import describe_training_set
-from wsseg.inference.checkpoint import describe
-from wsseg.inference.settings import InferenceSettings
+from wsseg.inference.loading import describe
 from wsseg.models import build_network
 
 SCRIPT = Path(__file__).resolve().parents[2] / "scripts/evaluate.py"

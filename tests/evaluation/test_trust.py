@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from tests.inference.painted import CLASSES, ColourReader, Painted, colour_reader, scene
+from wsseg.config.inference import InferenceSettings
 from wsseg.evaluation.evidence import assess
 from wsseg.evaluation.scoring import evaluate_run
 from wsseg.evaluation.training_set import describe_training_set
 from wsseg.evaluation.trust import Evidence, failed_checks
 from wsseg.inference.predictor import Predictor
-from wsseg.inference.settings import InferenceSettings
 
 LEFT, RIGHT = (4, 4, 20, 28), (44, 4, 60, 28)
 RECORDS = [scene(f"{label}_{n}", {label: LEFT}) for label in range(3) for n in range(10)]

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from wsseg.inference.checkpoint import describe
+from wsseg.config.inference import InferenceSettings
+from wsseg.inference.loading import describe
 from wsseg.inference.predictor import Predictor
-from wsseg.inference.settings import InferenceSettings
 from wsseg.models import build_network
 
 CLASSES = ("red", "green", "blue")

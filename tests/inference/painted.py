@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+from wsseg.config.inference import InferenceSettings
 from wsseg.data import Box, Record
 from wsseg.inference.predictor import Predictor
-from wsseg.inference.settings import InferenceSettings
 
 CLASSES = ("red", "green", "blue")
 

@@ -17,9 +17,9 @@ from tests.inference.networks import (
     save_checkpoint,
     trained_network,
 )
-from wsseg.inference.checkpoint import FORMAT_VERSION, describe, load_predictor, read_checkpoint
+from wsseg.config.inference import InferenceSettings
+from wsseg.inference.loading import FORMAT_VERSION, describe, load_predictor, read_checkpoint
 from wsseg.inference.predictor import Predictor
-from wsseg.inference.settings import InferenceSettings
 from wsseg.models import create_network
 
 

@@ -19,12 +19,12 @@ from tests.inference.networks import (
     to_pil,
     trained_network,
 )
+from wsseg.config.inference import InferenceSettings
 from wsseg.inference import batches
 from wsseg.inference.images import Photo
 from wsseg.inference.predictor import Predictor
-from wsseg.inference.settings import InferenceSettings
-from wsseg.inference.workers import in_order
 from wsseg.ops import refine_masks
+from wsseg.workers import in_order
 
 EVERYTHING = {"scales": (0.75, 1, 1.5), "flip": True, "refine": True, "refine_iterations": 2}
 

@@ -9,7 +9,7 @@ from torch.nn.utils import parameters_to_vector
 
 import wsseg
 from wsseg.cli import train
-from wsseg.inference.checkpoint import FORMAT_VERSION, load_network, read_checkpoint
+from wsseg.inference.loading import FORMAT_VERSION, load_network, read_checkpoint
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))

@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from wsseg.inference.settings import InferenceSettings
+from wsseg.config.inference import InferenceSettings
 
 
 def test_values_become_plain_and_come_back_equal():

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 import torch._dynamo  # The optimiser imports it on first use; the fork server should do so once.
 
-import wsseg.run.launch  # noqa: F401
+import wsseg.training.run.launch  # noqa: F401
 from wsseg.cli.train import main
 
 STEPS = 12
@@ -127,7 +127,7 @@ class Launch:
 
 def after_step(step, action, *arguments):
     """Do `action` once the optimiser has taken `step` steps, before that step is logged or saved."""
-    from wsseg.run.callbacks import FiniteGuard
+    from wsseg.training.run.callbacks import FiniteGuard
 
     keep_loss = FiniteGuard.on_train_batch_end
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.run.runs import TINY, Launch, after_step, assert_same_training, checkpoint, train
-from wsseg.run import signals
+from wsseg.training.run import signals
 
 
 def be_quick():
@@ -46,7 +46,7 @@ def hang_in_a_step():
         (partial(hang_in, "wsseg.data", "check_dataset", stubborn=True), None),
         (partial(hang_in, "wsseg.training.datamodule", "load_batches"), None),
         (hang_in_a_step, 5),
-        (partial(hang_in, "wsseg.run.launch", "evaluate_run"), 12),
+        (partial(hang_in, "wsseg.training.run.launch", "evaluate_run"), 12),
     ],
     ids=["data check", "code that will not unwind", "cache fill", "long step", "scoring"],
 )

@@ -3,8 +3,8 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from wsseg.run.hardware import choose_hardware
-from wsseg.run.ranks import Ranks, launcher_variables
+from wsseg.training.run.hardware import choose_hardware
+from wsseg.training.run.ranks import Ranks, launcher_variables
 
 DEFAULTS = {"accelerator": "auto", "devices": 1, "num_nodes": 1, "precision": "auto"}
 

@@ -1,6 +1,6 @@
 import pytest
 
-from wsseg.run.history import HistoryLogger, read_history
+from wsseg.training.run.history import HistoryLogger, read_history
 
 
 def test_new_columns_and_a_second_entry_for_a_step_keep_one_row_for_each_step(tmp_path):

@@ -15,7 +15,7 @@ from PIL import Image
 
 from tests.run.runs import TINY, Launch, after_step, read_json, signal_self, train
 from wsseg.cli.train import main
-from wsseg.run.callbacks import FiniteGuard
+from wsseg.training.run.callbacks import FiniteGuard
 
 
 def wandb_records(folder):

@@ -31,8 +31,8 @@ from tests.run.runs import (
 )
 from wsseg.cli import evaluate
 from wsseg.cli.train import main
-from wsseg.run import ranks as run_module
-from wsseg.run.ranks import run_on_local_ranks
+from wsseg.training.run import ranks as run_module
+from wsseg.training.run.ranks import run_on_local_ranks
 
 
 @pytest.fixture(scope="module")

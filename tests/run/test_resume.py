@@ -32,7 +32,7 @@ from tests.run.runs import (
     train,
 )
 from wsseg.cli.train import main
-from wsseg.run.provenance import fingerprint_teacher
+from wsseg.training.run.provenance import fingerprint_teacher
 
 
 @pytest.fixture(scope="module")

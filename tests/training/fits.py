@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import wsseg
-from wsseg.run.ranks import run_on_local_ranks
+from wsseg.training.run.ranks import run_on_local_ranks
 
 CLASSES = ["a", "b"]
 ALL_PHASES = {"mask_start": 0.2, "switch_start": 0.4, "teach_start": 0.7, "switch_tau": 0.01}

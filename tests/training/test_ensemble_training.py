@@ -12,8 +12,8 @@ from PIL import Image
 from torch import nn
 
 import wsseg
-from wsseg.data.augment import Crop
 from wsseg.method.targets import IGNORE
+from wsseg.training.augment import Crop
 from wsseg.training.labels import TrueLabels, known_pixels
 
 HEIGHT, WIDTH = 32, 48

@@ -24,11 +24,11 @@ from tests.training import fits
 from wsseg.cli import evaluate
 from wsseg.cli.train import main
 from wsseg.nn import InPlaceABNSync, convert_sync_abn
-from wsseg.run import hardware
-from wsseg.run import ranks as run_module
-from wsseg.run.callbacks import FiniteGuard
-from wsseg.run.ranks import run_on_local_ranks
 from wsseg.training import datamodule, feed
+from wsseg.training.run import hardware
+from wsseg.training.run import ranks as run_module
+from wsseg.training.run.callbacks import FiniteGuard
+from wsseg.training.run.ranks import run_on_local_ranks
 from wsseg.training.sources import Sources
 
 pytestmark = pytest.mark.gpu

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from wsseg.cli.runner import Job, import_quickly, require_path, run_command
-from wsseg.run.folder import is_first_rank
+from wsseg.training.run.folder import is_first_rank
 
 if TYPE_CHECKING:
     from wsseg.data import PhotoSet, Record
@@ -48,7 +48,7 @@ def with_checkpoints_data(draft: Job) -> Job:
             _check_source(draft.config, has_data="name" in draft.config["data"])
         return draft.compose()
     import_quickly("wsseg.cli.model")
-    from wsseg.inference.checkpoint import read_description
+    from wsseg.inference.loading import read_description
 
     data = read_description(ckpt)["config"].get("data")
     return draft.compose(saved={"data": data} if isinstance(data, dict) else None)
@@ -155,10 +155,10 @@ def _score_checkpoint(job: Job) -> Scores:
 
 
 def _score_predictions(job: Job) -> Scores:
+    from wsseg.config.inference import InferenceSettings, settings_in
     from wsseg.data import open_dataset
     from wsseg.evaluation.predictions import Predictions
     from wsseg.evaluation.report import RESULT_NAMES
-    from wsseg.inference.settings import InferenceSettings, settings_in
 
     config = job.config
     photo_set = open_dataset(_for_scoring(config["data"]))

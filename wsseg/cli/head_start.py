@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 
-from wsseg.inference.workers import serve_parent
+from wsseg.workers import serve_parent
 
 T = TypeVar("T")
 

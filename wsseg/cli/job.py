@@ -12,7 +12,7 @@ from wsseg.cli import keys
 from wsseg.cli.config import ConfigFiles, resolve
 from wsseg.cli.keys import assign, leaves, select
 from wsseg.cli.overrides import Override, escape
-from wsseg.run.folder import claim_folder
+from wsseg.training.run.folder import claim_folder
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Any
 from torch import device as Device
 
 from wsseg.cli.parts import build_part
-from wsseg.inference.checkpoint import has_custom_backbone, load_predictor, read_checkpoint, read_description
+from wsseg.config.inference import settings_in
+from wsseg.inference.loading import has_custom_backbone, load_predictor, read_checkpoint, read_description
 from wsseg.inference.predictor import Predictor
-from wsseg.inference.settings import settings_in
 
 
 def open_model(

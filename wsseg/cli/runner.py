@@ -20,8 +20,8 @@ from wsseg.cli.config import CONFIGS, ConfigFiles, to_yaml
 from wsseg.cli.job import Job
 from wsseg.cli.keys import INPUT_PATH_KEYS, did_you_mean, leaves, select
 from wsseg.cli.overrides import Override
-from wsseg.run import USER_ERRORS
-from wsseg.run.signals import StopRequest
+from wsseg.training.run import USER_ERRORS
+from wsseg.training.run.signals import StopRequest
 
 __all__ = ["Job", "require_path", "run_command"]
 

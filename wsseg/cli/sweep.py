@@ -18,8 +18,8 @@ from omegaconf import DictConfig, OmegaConf
 from wsseg.cli.job import Job
 from wsseg.cli.overrides import Override, escape
 from wsseg.cli.runner import Command, report
-from wsseg.run import USER_ERRORS
-from wsseg.run.folder import claim_folder, is_first_rank, timestamp
+from wsseg.training.run import USER_ERRORS
+from wsseg.training.run.folder import claim_folder, is_first_rank, timestamp
 
 # Hydra is to write no logs or files of its own into a job's folder.
 _QUIET = ["hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.output_subdir=null"]

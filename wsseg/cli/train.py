@@ -19,13 +19,13 @@ from wsseg.cli.keys import INPUT_PATH_KEYS, assign, check_bounds, select
 from wsseg.cli.parts import build_part, noting_faulty_parts
 from wsseg.cli.runner import Command, Job, import_quickly, require_path, run_command
 from wsseg.cli.train_config import LAUNCH_KEYS, Resumed, configure, family_of, find_resumed
-from wsseg.run.folder import RunFolder, is_first_rank, locked
+from wsseg.training.run.folder import RunFolder, is_first_rank, locked
 
 if TYPE_CHECKING:
     from wsseg.data import PhotoSet
     from wsseg.data.report import Report
     from wsseg.inference.predictor import Predictor
-    from wsseg.run.plan import Plan
+    from wsseg.training.run.plan import Plan
 
     _Checked = tuple[PhotoSet, Report, dict[str, str]]  # and the fingerprint of each split
 
@@ -98,15 +98,15 @@ def _run(job: Job) -> float | None:
             if not resumed.checkpoint:  # which says how to read the images
                 checked = job.cleanup.enter_context(in_a_process(checked))
             meanwhile.enter_context(waking_the_gpu(config["trainer"]))
-        import_quickly("wsseg.run.launch")
-    from wsseg.run.hardware import choose_hardware
-    from wsseg.run.loggers import check_logger
-    from wsseg.run.plan import Plan
-    from wsseg.run.ranks import launcher_variables, run_on_local_ranks
-    from wsseg.run.resume import compare_configs
-    from wsseg.run.trainer import check_trainer_settings
+        import_quickly("wsseg.training.run.launch")
     from wsseg.training.datamodule import TaggedDataModule
     from wsseg.training.defaults import fill_defaults
+    from wsseg.training.run.hardware import choose_hardware
+    from wsseg.training.run.loggers import check_logger
+    from wsseg.training.run.plan import Plan
+    from wsseg.training.run.ranks import launcher_variables, run_on_local_ranks
+    from wsseg.training.run.resume import compare_configs
+    from wsseg.training.run.trainer import check_trainer_settings
 
     check_trainer_settings(config["trainer"])
     check_logger(config["logger"])
@@ -157,7 +157,7 @@ def _run(job: Job) -> float | None:
 
 
 def _run_rank(plan: Plan) -> tuple[Path, float | None]:
-    from wsseg.run.launch import run_rank
+    from wsseg.training.run.launch import run_rank
 
     with noting_faulty_parts(plan.config):  # here, because a traceback does not leave its process
         return run_rank(plan)

@@ -11,7 +11,7 @@ from wsseg.cli.keys import assign, leaves, select
 from wsseg.cli.overrides import unescape
 from wsseg.cli.parts import build_part, named_parts, noting_faulty_parts, targets
 from wsseg.cli.runner import Job, import_quickly, require_path
-from wsseg.run.folder import RunFolder
+from wsseg.training.run.folder import RunFolder
 
 # They belong to one launch, so a saved config holds their defaults.
 LAUNCH_KEYS: dict[str, Any] = {"out": None, "overwrite": False, "resume": None}
@@ -27,7 +27,7 @@ class Resumed(NamedTuple):
 
     def description(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The checkpoint's "wsseg" entry. `given` is the user's config, for a backbone that it may need."""
-        from wsseg.run.resume import read_resumed
+        from wsseg.training.run.resume import read_resumed
 
         assert self.checkpoint is not None
         return read_resumed(self.checkpoint, build_part(given, "model.backbone"))["wsseg"]
@@ -116,7 +116,7 @@ def _compose_new_run(draft: Job) -> Job:
 
 def _model_of(config: Mapping[str, Any]) -> tuple[dict[str, Any], int | None]:
     """The `model` config of the checkpoint `init`, without the code that it may name, and its crop size."""
-    from wsseg.inference.checkpoint import read_checkpoint
+    from wsseg.inference.loading import read_checkpoint
 
     saved = read_checkpoint(config["init"], build_part(config, "model.backbone"))["wsseg"]
     model = {**saved["network"], "weights": select(saved, "config.model.weights"), "compile": False}

@@ -13,11 +13,11 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
-from wsseg.data.atomic import replacing
 from wsseg.data.files import fold
 from wsseg.data.limits import MAX_CLASSES, MAX_TABLE_BYTES, require_size
 from wsseg.data.opening import open_image, upright
 from wsseg.data.rasters import DAMAGE_ERRORS
+from wsseg.files import replacing
 
 IGNORED = 255  # a mask's value for pixels that are neither scored nor learnt from
 MASK_SUFFIXES = frozenset((".png", ".tif", ".tiff", ".bmp", ".gif", ".pgm", ".jpg", ".jpeg", ".mat"))

@@ -13,10 +13,10 @@ import numpy as np
 from PIL import Image
 
 from wsseg.data import PALETTE
-from wsseg.data.atomic import write_atomically
 from wsseg.evaluation.examples import Example
 from wsseg.evaluation.scores import TITLES, Scores
 from wsseg.evaluation.sheets import as_jpeg, contact_sheet
+from wsseg.files import write_atomically
 from wsseg.metrics.counts import Counts, percent
 from wsseg.metrics.tags import tag_precision_and_recall
 

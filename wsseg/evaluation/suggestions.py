@@ -9,13 +9,13 @@ import torch
 from PIL import Image
 
 from wsseg.data import Record
-from wsseg.data.atomic import write_atomically
 from wsseg.evaluation.examples import SIDE, make_example
 from wsseg.evaluation.ranking import candidates, expected_tags, images_to_label
 from wsseg.evaluation.reading import read_photos
 from wsseg.evaluation.sheets import as_jpeg, captioned, contact_sheet
 from wsseg.evaluation.survey import survey
 from wsseg.evaluation.training_set import tag_matrix
+from wsseg.files import write_atomically
 from wsseg.inference.predictor import Predictor
 from wsseg.inference.spreadsheet import csv_lines, write_csv
 

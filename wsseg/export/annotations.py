@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from wsseg.data import PALETTE
-from wsseg.data.atomic import replacing, write_atomically
 from wsseg.export.outlines import outlines, run_lengths
+from wsseg.files import replacing, write_atomically
 from wsseg.inference.outputs import Results, Written
 from wsseg.inference.photo_files import FORMAT_OUTPUTS
 from wsseg.inference.regions import class_regions

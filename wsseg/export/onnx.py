@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from wsseg.data import PixelFormat
-from wsseg.data.atomic import write_atomically
 from wsseg.data.photos import photo_from_array
+from wsseg.files import write_atomically
 from wsseg.inference.pipeline import Pipeline
 from wsseg.inference.predictor import Predictor
 from wsseg.inference.views import resize_photo, shape_of, working_shape

@@ -17,7 +17,7 @@ from wsseg.inference.masks import label_pixels
 from wsseg.inference.pipeline import Pipeline
 from wsseg.inference.transfers import Download
 from wsseg.inference.views import Shape, resize_photos, shape_of
-from wsseg.inference.workers import in_order
+from wsseg.workers import in_order
 
 _DOWNLOADS_AHEAD = 64
 _ROUNDING = 1e-4  # by which upsampling may lift a probability

@@ -21,7 +21,7 @@ from wsseg.data import PixelFormat, photo_from_pil, photo_size, read_photo
 from wsseg.data.opening import open_image
 from wsseg.data.photos import photo_from_array
 from wsseg.inference.views import Shape, shape_of
-from wsseg.inference.workers import in_order, pool
+from wsseg.workers import in_order, pool
 
 ImageLike = str | os.PathLike[str] | Image.Image | NDArray[Any] | Tensor
 

@@ -11,15 +11,15 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from wsseg.config.inference import InferenceSettings
 from wsseg.data import PixelFormat
-from wsseg.data.atomic import replacing, write_atomically
 from wsseg.data.masks import write_prediction
 from wsseg.data.photos import read_quietly
+from wsseg.files import replacing, write_atomically
 from wsseg.inference.overlay import draw_overlay
 from wsseg.inference.photo_files import PREDICTIONS, TABLE, PhotoFile
 from wsseg.inference.predictor import ranked
 from wsseg.inference.regions import Box, absorb_specks, measure
-from wsseg.inference.settings import InferenceSettings
 from wsseg.inference.spreadsheet import csv_lines, write_csv
 
 _MAX_JPEG_SIDE = 50_000  # the format ends at 65,500, and the legend needs room

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from wsseg.config.inference import InferenceSettings
 from wsseg.inference.masks import contenders, label_planes
-from wsseg.inference.settings import InferenceSettings
 from wsseg.inference.views import Shape, resize, shape_of, view_shape, working_shape
 from wsseg.models import Network
 from wsseg.ops import refine_masks

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from wsseg.config.inference import MIN_TILE, InferenceSettings
 from wsseg.data import PixelFormat, read_photo
 from wsseg.inference import sam, tiles
 from wsseg.inference.batches import Seen, look_at, look_in_order
@@ -32,7 +33,6 @@ from wsseg.inference.pipeline import Pipeline
 from wsseg.inference.prediction import Extras, Prediction
 from wsseg.inference.regions import absorb_specks, find_boxes
 from wsseg.inference.replays import ReplayedPipeline, can_replay
-from wsseg.inference.settings import MIN_TILE, InferenceSettings
 from wsseg.inference.views import WORKING_SIDE, Shape, resize_photos, shape_of, working_shape
 from wsseg.models import Network
 

@@ -28,7 +28,7 @@ from wsseg.inference.images import Photo, Reader
 from wsseg.inference.outputs import ImageWriter, Written
 from wsseg.inference.photo_files import PhotoFile
 from wsseg.inference.views import Shape
-from wsseg.inference.workers import in_order, serve_parent
+from wsseg.workers import in_order, serve_parent
 
 _MAX_PROCESSES = 12  # each takes a while to fork, and more only wait for their parent
 _TASK_FILES = 16  # handing a task over takes the interpreter from the thread that feeds the GPU

@@ -7,8 +7,8 @@ from collections import Counter
 import torch
 from torch import Tensor
 
+from wsseg.config.inference import InferenceSettings
 from wsseg.inference.pipeline import Pipeline
-from wsseg.inference.settings import InferenceSettings
 from wsseg.models import Network
 from wsseg.models.dinov2 import Dinov2
 from wsseg.models.resnet import ResNet

@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from wsseg.data.atomic import write_atomically
+from wsseg.files import write_atomically
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 

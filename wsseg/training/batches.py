@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from wsseg.data import Record
-from wsseg.data.canvas import letterbox
 from wsseg.evaluation.training_set import tag_matrix
+from wsseg.training.canvas import letterbox
 
 # "index" (N,), "tags" (N, C) and "draws" (N, 16); unless cached, uint8 canvases "image" (N, 3, S, S), and the
 # "sizes" (N, 2) that the images cover on them.

@@ -13,7 +13,7 @@ from torch import nn
 
 from wsseg.data.limits import MAX_CLASSES
 from wsseg.evaluation.training_set import CHECKPOINT_KEY
-from wsseg.inference.checkpoint import WEIGHT_PREFIX, describe, load_predictor, read_checkpoint
+from wsseg.inference.loading import WEIGHT_PREFIX, describe, load_predictor, read_checkpoint
 from wsseg.inference.predictor import Predictor
 from wsseg.method.settings import Method
 from wsseg.models import Network, build_network, create_network

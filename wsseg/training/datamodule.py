@@ -16,9 +16,9 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from wsseg.config.inference import MAX_TILE, MIN_TILE
 from wsseg.data import PhotoSet, PixelFormat, Record, check_dataset, open_dataset
 from wsseg.evaluation.training_set import describe_training_set, tag_matrix
-from wsseg.inference.settings import MAX_TILE, MIN_TILE
 from wsseg.method.seeds.ensemble import EnsembleSeeds
 from wsseg.training.batches import Batch, Batches, BatchesInOrder, on_canvases, repeats_of_rare_tags
 from wsseg.training.blocks import Blocks

@@ -9,10 +9,10 @@ import torch
 from lightning.fabric.utilities.data import sized_len
 from torch import Tensor
 
-from wsseg.data.augment import Crop, jitter_colours
 from wsseg.method.seeds.ensemble import EnsembleSeeds
 from wsseg.method.teaching import teacher_labels
 from wsseg.models.features import Features, token_features
+from wsseg.training.augment import Crop, jitter_colours
 from wsseg.training.batches import Batch, augmentation_draws, checked_images, checked_tags, on_canvases
 from wsseg.training.labels import TrueLabels
 from wsseg.training.seeding import fit_seeds

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wsseg.data import IGNORED, Record
-from wsseg.data.augment import Crop
-from wsseg.data.canvas import covered
 from wsseg.method.targets import IGNORE
+from wsseg.training.augment import Crop
 from wsseg.training.batches import Batch
+from wsseg.training.canvas import covered
 
 _POINT_RADIUS = 0.006  # of the canvas: about one pixel of the mask head
 

@@ -15,8 +15,8 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from wsseg.config.inference import InferenceSettings
 from wsseg.inference.predictor import Predictor
-from wsseg.inference.settings import InferenceSettings
 from wsseg.method import Loss, Refiner, Seeds, Step
 from wsseg.method.losses import default_losses
 from wsseg.method.optimizer import build_optimizer

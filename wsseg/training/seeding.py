@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from wsseg.data.augment import Crop
 from wsseg.evaluation.training_set import tag_matrix
 from wsseg.method.refiners import LevelByArea
 from wsseg.method.seeds.ensemble import EnsembleSeeds
@@ -18,6 +17,7 @@ from wsseg.method.seeds.labelled import Labelled
 from wsseg.method.targets import resize
 from wsseg.models.defaults import read_option
 from wsseg.models.features import MASK_STRIDE
+from wsseg.training.augment import Crop
 from wsseg.training.batches import Batch
 from wsseg.training.cache import device_bytes
 from wsseg.training.defaults import FOR_LARGE_THINGS, FOR_SMALL_THINGS

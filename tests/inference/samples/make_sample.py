@@ -13,7 +13,7 @@ import numpy as np
 import wsseg
 from wsseg.cli import train
 from wsseg.data import open_dataset
-from wsseg.inference.checkpoint import FORMAT_VERSION, read_checkpoint
+from wsseg.inference.loading import FORMAT_VERSION, read_checkpoint
 
 # A two-layer DINOv2, since the smallest ResNet with its optimiser's state takes a megabyte.
 OVERRIDES = """

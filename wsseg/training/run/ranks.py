@@ -15,8 +15,8 @@ import torch.distributed as dist
 from lightning.fabric.plugins.environments import LightningEnvironment, SLURMEnvironment
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
-from wsseg.run import USER_ERRORS
-from wsseg.run.signals import handling
+from wsseg.training.run import USER_ERRORS
+from wsseg.training.run.signals import handling
 from wsseg.training.workers import available_cores
 
 T = TypeVar("T")
@@ -114,7 +114,9 @@ def run_on_local_ranks(job: Callable[[], T], size: int) -> T:
     be singled out from, or end their processes before the run is scored.
     """
     method = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
-    multiprocessing.set_forkserver_preload(["wsseg.run.launch"])  # One import of torch for all ranks.
+    multiprocessing.set_forkserver_preload(
+        ["wsseg.training.run.launch"]
+    )  # One import of torch for all ranks.
     outcomes = multiprocessing.get_context(method).SimpleQueue()
     environment = {**os.environ, "WORLD_SIZE": str(size), "GROUP_RANK": "0", "MASTER_ADDR": "127.0.0.1"}
     environment["MASTER_PORT"] = str(LightningEnvironment().main_port)

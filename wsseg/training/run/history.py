@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning.pytorch.loggers import Logger
 
-from wsseg.data.atomic import write_atomically
+from wsseg.files import write_atomically
 
 
 def read_history(path: Path, last_step: float = math.inf) -> list[dict[str, str]]:

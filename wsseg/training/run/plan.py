@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from wsseg.run.hardware import Hardware
 from wsseg.training.datamodule import TaggedDataModule
+from wsseg.training.run.hardware import Hardware
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from wsseg.config.inference import InferenceSettings
 from wsseg.data import PixelFormat
 from wsseg.data.limits import MAX_CLASSES
 from wsseg.inference.predictor import Predictor
 from wsseg.inference.sam import load_sam
-from wsseg.inference.settings import InferenceSettings
 from wsseg.models import Network, build_network
 from wsseg.models.spec import CUSTOM
 

@@ -12,15 +12,15 @@ from typing import Any
 
 import torch
 
-from wsseg.data.atomic import write_atomically
-from wsseg.inference.checkpoint import WEIGHT_PREFIX, read_checkpoint
-from wsseg.inference.settings import InferenceSettings
+from wsseg.config.inference import InferenceSettings
+from wsseg.files import write_atomically
+from wsseg.inference.loading import WEIGHT_PREFIX, read_checkpoint
 from wsseg.ops import backend_for
 
 PACKAGES = (
     "wsseg", "torch", "torchvision", "lightning", "hydra-core", "numpy", "pillow", "transformers", "wandb",
 )  # fmt: skip
-SOURCE_ROOT = Path(__file__).resolve().parents[2]
+SOURCE_ROOT = Path(__file__).resolve().parents[3]
 
 
 def describe_machine(device: torch.device, num_ranks: int, precision: str) -> dict[str, Any]:

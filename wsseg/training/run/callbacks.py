@@ -15,9 +15,9 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor
 from tqdm import tqdm
 
-from wsseg.data.atomic import writing_atomically
-from wsseg.run.ranks import Ranks
-from wsseg.run.signals import StopRequest
+from wsseg.files import writing_atomically
+from wsseg.training.run.ranks import Ranks
+from wsseg.training.run.signals import StopRequest
 
 SECONDS_BETWEEN_SAVES = 60
 SECONDS_BETWEEN_LINES = 10

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from wsseg.inference.checkpoint import read_checkpoint
+from wsseg.inference.loading import read_checkpoint
 
 # These leave the weights as they are. For the paths, the fingerprints of data and teacher vouch.
 FREE_KEYS = (

@@ -18,25 +18,25 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
 
-from wsseg.data.atomic import write_atomically
+from wsseg.config.inference import InferenceSettings
 from wsseg.evaluation.report import write_results
 from wsseg.evaluation.scoring import evaluate_run
-from wsseg.inference.checkpoint import load_predictor, read_checkpoint
-from wsseg.inference.settings import InferenceSettings
+from wsseg.files import write_atomically
+from wsseg.inference.loading import load_predictor, read_checkpoint
 from wsseg.method.settings import Method
 from wsseg.nn import convert_sync_abn
 from wsseg.ops import use_backend
-from wsseg.run import provenance, resume
-from wsseg.run.callbacks import Checkpointer, FiniteGuard, StepBar, StepLogger
-from wsseg.run.folder import RunFolder, locked, new_folder
-from wsseg.run.history import HistoryLogger, read_history
-from wsseg.run.loggers import log_scores, open_logger
-from wsseg.run.plan import Plan
-from wsseg.run.ranks import Ranks
-from wsseg.run.signals import StopRequest
-from wsseg.run.trainer import build_trainer, max_seconds, training_flags
 from wsseg.training.checkpoints import Checkpoint
 from wsseg.training.module import WeakSegmenter
+from wsseg.training.run import provenance, resume
+from wsseg.training.run.callbacks import Checkpointer, FiniteGuard, StepBar, StepLogger
+from wsseg.training.run.folder import RunFolder, locked, new_folder
+from wsseg.training.run.history import HistoryLogger, read_history
+from wsseg.training.run.loggers import log_scores, open_logger
+from wsseg.training.run.plan import Plan
+from wsseg.training.run.ranks import Ranks
+from wsseg.training.run.signals import StopRequest
+from wsseg.training.run.trainer import build_trainer, max_seconds, training_flags
 
 _PARTS = ("model.backbone", "method.seeds", "method.refiners", "method.extra_losses")
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from wsseg.evaluation.scores import Scores
-from wsseg.run.folder import RunFolder
+from wsseg.training.run.folder import RunFolder
 
 LOGGER_NAMES = ("wandb", "csv", "tensorboard")
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wsseg.data.canvas import PADDING_COLOUR
+from wsseg.training.canvas import PADDING_COLOUR
 
 _PADDING = sum(PADDING_COLOUR) / 3 / 255
 

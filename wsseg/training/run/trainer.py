@@ -20,8 +20,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 
 from wsseg.nn import InPlaceABN
-from wsseg.run.callbacks import AtomicCheckpointIO
-from wsseg.run.hardware import Hardware
+from wsseg.training.run.callbacks import AtomicCheckpointIO
+from wsseg.training.run.hardware import Hardware
 
 # Carried out by wsseg's own code rather than passed on.
 _HANDLED_HERE = ("max_time", "sync_batchnorm", "strategy", "cuda_graph")

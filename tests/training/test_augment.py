@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wsseg.data.augment import Crop, jitter_colours
+from wsseg.training.augment import Crop, jitter_colours
 
 
 @given(st.integers(0, 2**31))

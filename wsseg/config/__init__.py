@@ -1,0 +1,1 @@
+"""Typed settings, one file for each group of keys. Nothing here imports torch."""
