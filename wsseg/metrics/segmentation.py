@@ -35,6 +35,12 @@ def confusion_matrix(truth: NDArray[np.uint8], prediction: NDArray[np.uint8], nu
     return table[:size, :size].copy()
 
 
+def class_pixels(confusion: Counts) -> Counts:
+    """Confusions (..., C + 1, C + 1) -> each class's overlapping, true and predicted pixels (..., C, 3)."""
+    counts = confusion.diagonal(axis1=-2, axis2=-1), confusion.sum(axis=-1), confusion.sum(axis=-2)
+    return np.stack(counts, axis=-1)[..., 1:, :]
+
+
 def iou_per_class(confusion: Counts) -> NDArray[np.float64]:
     """(C + 1,), background first; NaN for a class that is neither present nor predicted."""
     overlap = confusion.diagonal()
