@@ -1,15 +1,12 @@
 from collections import Counter
 from dataclasses import dataclass
 
-import pytest
 import torch
 
 from tests.inference.painted import Painted
 from wsseg.evaluation import ranking
-from wsseg.evaluation.ranking import expected_tags, images_to_label
+from wsseg.evaluation.ranking import images_to_label
 from wsseg.evaluation.survey import Doubts, Sketch
-
-CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -60,32 +57,3 @@ def test_labelled_images_and_their_kind_are_passed_over():
     images = [image(1, done=True)] + [image(1)] * 9 + [image(2)] * 2
     picks = chosen(images, 99)
     assert picks[0] >= 10 and sorted(picks) == list(range(1, 12))
-
-
-def pooled_sketches(pooled):
-    return [Sketch(row.half(), {}) for row in pooled]
-
-
-@pytest.mark.parametrize("channels", [6, 60])
-def test_the_probe_never_sees_the_image_itself(channels):
-    generator = torch.Generator().manual_seed(0)
-    pooled = torch.randn(20, channels, generator=generator).half()
-    tags = torch.rand(20, 2, generator=generator) > 0.5
-    before = ranking._left_out_scores(pooled_sketches(pooled), tags, CPU)
-    tags[3] = ~tags[3]
-    after = ranking._left_out_scores(pooled_sketches(pooled), tags, CPU)
-    torch.testing.assert_close(after[:, 3], before[:, 3])
-    assert not torch.allclose(after, before, atol=0.02)
-
-
-@pytest.mark.parametrize("rows_at_once", [8192, 64])
-def test_flipped_tags_are_the_least_expected(rows_at_once, monkeypatch):
-    monkeypatch.setattr(ranking, "_ROWS_AT_ONCE", rows_at_once)
-    generator = torch.Generator().manual_seed(0)
-    tags = torch.rand(200, 4, generator=generator) > 0.7
-    pooled = tags.float() @ torch.randn(4, 48, generator=generator) + torch.randn(
-        200, 48, generator=generator
-    )
-    tags[range(10), [0, 1, 2, 3, 0] * 2] ^= True
-    errors = (expected_tags(pooled_sketches(pooled), tags, CPU).sigmoid() - tags.float()).abs().amax(dim=1)
-    assert set(range(10)) <= set(errors.topk(20).indices.tolist())

@@ -1,4 +1,4 @@
-"""Rank a set's images: those whose masks would teach the most, and those whose tags are probably wrong."""
+"""Rank a set's images by how much their masks would teach."""
 
 from __future__ import annotations
 
@@ -15,8 +15,6 @@ from wsseg.ops import best_matches
 
 _MEMBERS = 512  # of each class, that stand for it and may be chosen
 _PLACES = 2048  # of each class, that their masks should stand for
-_PENALTIES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)  # of the ridge, for features of unit length
-_ROWS_AT_ONCE = 8192
 
 
 def candidates(records: Sequence[Record], count: int) -> dict[int, list[int]]:
@@ -77,53 +75,3 @@ def _matches(doubts: Sequence[Doubts], centre: Tensor) -> Tensor:
     is_own = torch.arange(len(doubts))[:, None] == places // features.shape[1]
     matches = torch.where(is_own, matches.mean(dim=0), matches)
     return 2 + matches  # Only a class's first mask wins the constant, so every class comes before any twice.
-
-
-def expected_tags(sketches: Sequence[Sketch], tags: Tensor, device: torch.device) -> Tensor:
-    """(N, C): the logit of each tag, as the other images' tags (N, C) predict it from pooled features."""
-    fits = [_calibrated(scores, tags.float()) for scores in _left_out_scores(sketches, tags, device)]
-    return min(fits, key=lambda logits: float(F.binary_cross_entropy_with_logits(logits, tags.float())))
-
-
-def _calibrated(scores: Tensor, tags: Tensor) -> Tensor:
-    """Platt scaling. A ridge shrinks rare tags towards 0, so that a missing one would never stand out."""
-    inputs = torch.stack([torch.ones_like(scores), 4 * scores], dim=2)
-    step = 1 + len(scores) // _ROWS_AT_ONCE
-    x, y = inputs[::step].flatten(0, 1).double(), tags[::step].flatten().double()
-    weights = x.new_zeros(2)
-    for _ in range(15):  # Newton's method, with a slight penalty
-        p = (x @ weights).sigmoid()
-        curvature = (x.T * p * (1 - p)) @ x + 0.1 * torch.eye(2)
-        weights -= torch.linalg.solve(curvature, x.T @ (p - y) + 0.1 * weights)
-    if weights[1] < 0:  # with nothing to learn, leaving an image out makes its own tags seem less likely
-        return torch.logit(tags.mean(dim=0), eps=1e-3).expand_as(scores)
-    return inputs @ weights.float()
-
-
-def _left_out_scores(sketches: Sequence[Sketch], tags: Tensor, device: torch.device) -> Tensor:
-    """(penalties, N, C): ridge regressions on the tags, each image left out in turn, in closed form."""
-    pooled = torch.stack([sketch.pooled for sketch in sketches])
-    sample = pooled[:: 1 + len(pooled) // _ROWS_AT_ONCE].to(device, torch.float64)
-    mean, deviation = sample.mean(dim=0), sample.std(dim=0, correction=0) + 1e-6
-    centre = F.normalize((sample - mean) / deviation, dim=1).mean(dim=0)
-
-    def features(rows: Tensor) -> Tensor:
-        return F.normalize((rows.to(device, torch.float64) - mean) / deviation, dim=1) - centre
-
-    chunks, share = pooled.split(_ROWS_AT_ONCE), tags.to(device, torch.float64).mean(dim=0)
-    targets = (tags.to(device, torch.float64) - share).split(_ROWS_AT_ONCE)
-    if len(pooled) < pooled.shape[1]:
-        _, singular, axes = torch.linalg.svd(features(pooled), full_matrices=False)
-        variances, axes = singular.square(), axes.T
-    else:
-        variances, axes = torch.linalg.eigh(sum(rows.T @ rows for rows in map(features, chunks)))
-    moments = axes.T @ sum(features(rows).T @ part for rows, part in zip(chunks, targets, strict=True))
-    inverses = 1 / (variances + variances.new_tensor(_PENALTIES)[:, None])  # (penalties, D)
-
-    errors = []
-    for rows, part in zip(chunks, targets, strict=True):
-        rotated = features(rows) @ axes
-        leverage = inverses @ rotated.square().T + 1 / len(pooled)
-        residuals = part - rotated @ (inverses[:, :, None] * moments)
-        errors.append((residuals / (1 - leverage[:, :, None]).clamp(min=1e-9)).float().cpu())
-    return tags.float() - torch.cat(errors, dim=1)

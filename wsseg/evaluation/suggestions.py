@@ -10,7 +10,7 @@ from PIL import Image
 
 from wsseg.data import Record
 from wsseg.evaluation.examples import SIDE, make_example
-from wsseg.evaluation.ranking import candidates, expected_tags, images_to_label
+from wsseg.evaluation.ranking import candidates, images_to_label
 from wsseg.evaluation.reading import read_photos
 from wsseg.evaluation.sheets import as_jpeg, captioned, contact_sheet
 from wsseg.evaluation.survey import survey
@@ -18,6 +18,7 @@ from wsseg.evaluation.training_set import tag_matrix
 from wsseg.files import write_atomically
 from wsseg.inference.predictor import Predictor
 from wsseg.inference.spreadsheet import csv_lines, write_csv
+from wsseg.method.tag_noise import expected_tags
 
 SUGGESTION_NAMES = ("label_next.csv", "label_next.jpg", "doubtful_tags.csv", "doubtful_tags.jpg")
 
@@ -39,7 +40,7 @@ def write_suggestions(out: Path, predictor: Predictor, records: Sequence[Record]
     _write_sheet(out / "label_next.jpg", predictor, records, captions)
 
     tags = torch.from_numpy(tag_matrix(records, len(classes)))
-    expected = expected_tags(sketches, tags, predictor.device)
+    expected = expected_tags(torch.stack([sketch.pooled for sketch in sketches]), tags, predictor.device)
     doubts, suspects = torch.where(tags, -expected, expected).max(dim=1)
     doubtful, captions = [], {}
     for index in doubts.argsort(descending=True, stable=True).tolist():

@@ -16,6 +16,7 @@ from wsseg.data import Record
 from wsseg.evaluation.reading import read_photos
 from wsseg.inference.predictor import Predictor
 from wsseg.inference.views import resize_photo
+from wsseg.method.tag_noise import pool
 
 _MAX_SIDE = 448
 _GPU_BATCH = 32
@@ -83,8 +84,7 @@ def _run(predictor: Predictor, views: Iterable[tuple[int, Tensor]]) -> Iterator[
 
 
 def _sketch(features: Tensor, maps: Tensor, labels: Iterable[int]) -> Sketch:
-    pooled = torch.cat([features.mean(dim=1), features.amax(dim=1), features.amin(dim=1)])
-    return Sketch(pooled.half().cpu(), {label: _doubts(features, maps[label]) for label in labels})
+    return Sketch(pool(features).half().cpu(), {label: _doubts(features, maps[label]) for label in labels})
 
 
 def _doubts(features: Tensor, shares: Tensor) -> Doubts:
