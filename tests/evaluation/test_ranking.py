@@ -22,7 +22,8 @@ def image(*kinds, tags=(0,), doubt=0.1, done=False):
 
 
 def chosen(images, count):
-    return [index for index, _ in images_to_label(*zip(*images, strict=True), count)]
+    records, sketches = zip(*images, strict=True)
+    return [index for index, _ in images_to_label(sketches, [one.has_labels for one in records], count)]
 
 
 def test_each_common_kind_comes_before_a_doubtful_outlier():

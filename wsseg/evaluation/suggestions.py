@@ -5,20 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 from PIL import Image
+from tqdm.auto import tqdm
 
 from wsseg.data import Record
 from wsseg.evaluation.examples import SIDE, make_example
-from wsseg.evaluation.ranking import candidates, images_to_label
+from wsseg.evaluation.ranking import candidates, doubtful_tags, images_to_label
 from wsseg.evaluation.reading import read_photos
 from wsseg.evaluation.sheets import as_jpeg, captioned, contact_sheet
 from wsseg.evaluation.survey import survey
-from wsseg.evaluation.training_set import tag_matrix
 from wsseg.files import write_atomically
 from wsseg.inference.predictor import Predictor
 from wsseg.inference.spreadsheet import csv_lines, write_csv
-from wsseg.method.tag_noise import expected_tags
 
 SUGGESTION_NAMES = ("label_next.csv", "label_next.jpg", "doubtful_tags.csv", "doubtful_tags.jpg")
 
@@ -28,25 +26,21 @@ _COLUMNS = 5
 
 def write_suggestions(out: Path, predictor: Predictor, records: Sequence[Record], count: int) -> str:
     """Write `SUGGESTION_NAMES` for records with the model's class numbers. Returns a summary."""
-    classes, sketches = predictor.classes, survey(predictor, records, candidates(records, count))
+    classes, surveyed = predictor.classes, survey(predictor, records, candidates(records, count))
+    sketches = list(tqdm(surveyed, "Looking at images", len(records), unit="image", disable=None))
 
     def tags_of(index: int) -> str:
         return "; ".join(classes[tag] for tag in records[index].tags)
 
-    chosen = images_to_label(records, sketches, count)
+    chosen = images_to_label(sketches, [record.has_labels for record in records], count)
     rows = [(records[index].name, tags_of(index), round(gain, 4)) for index, gain in chosen]
     write_csv(out / "label_next.csv", ("image", "tags", "gain"), csv_lines(rows))
     captions = {index: f"tags: {tags_of(index) or 'none'}" for index, _ in chosen[:_MOST_SHOWN]}
     _write_sheet(out / "label_next.jpg", predictor, records, captions)
 
-    tags = torch.from_numpy(tag_matrix(records, len(classes)))
-    expected = expected_tags(torch.stack([sketch.pooled for sketch in sketches]), tags, predictor.device)
-    doubts, suspects = torch.where(tags, -expected, expected).max(dim=1)
     doubtful, captions = [], {}
-    for index in doubts.argsort(descending=True, stable=True).tolist():
-        label, doubt = int(suspects[index]), round(float(doubts[index].sigmoid()), 4)
-        change = "remove" if label in records[index].tags else "add"
-        doubtful.append((records[index].name, classes[label], change, doubt, tags_of(index)))
+    for index, label, change, doubt in doubtful_tags(records, sketches, len(classes), predictor.device):
+        doubtful.append((records[index].name, classes[label], change, round(doubt, 4), tags_of(index)))
         if len(captions) < _DOUBTFUL_SHOWN:
             captions[index] = f"{change} {classes[label]}? ({doubt:.2f})"
     write_csv(out / "doubtful_tags.csv", ("image", "tag", "change", "doubt", "tags"), csv_lines(doubtful))

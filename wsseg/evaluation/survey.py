@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from wsseg.data import Record
 from wsseg.evaluation.reading import read_photos
@@ -39,9 +38,9 @@ class Sketch(NamedTuple):
 
 
 def survey(
-    predictor: Predictor, records: Sequence[Record], asked: Mapping[int, Sequence[int]]
-) -> list[Sketch]:
-    """`asked` has, by record index, the classes whose doubts are kept.
+    predictor: Predictor, records: Sequence[Record], asked: Mapping[int, Sequence[int]] | None = None
+) -> Iterator[Sketch]:
+    """Each record's sketch, lazily. It keeps the doubts of the record's tags, or of those `asked` by index.
 
     Pooling takes no account of the heads, so `pooled` holds nothing that they have memorised.
     """
@@ -50,12 +49,10 @@ def survey(
         for index, photo in enumerate(read_photos(records, range(len(records))))
         for view in _views(predictor, photo)
     )
-    sketches = []
-    by_image = itertools.groupby(_run(predictor, views), key=lambda result: result[0])
-    for index, results in tqdm(by_image, "Looking at images", len(records), unit="image", disable=None):
+    for index, results in itertools.groupby(_run(predictor, views), key=lambda result: result[0]):
         _, features, maps = zip(*results, strict=True)
-        sketches.append(_sketch(torch.cat(features, dim=1), torch.cat(maps, dim=1), asked.get(index, ())))
-    return sketches
+        labels = records[index].tags if asked is None else asked.get(index, ())
+        yield _sketch(torch.cat(features, dim=1), torch.cat(maps, dim=1), labels)
 
 
 def _views(predictor: Predictor, photo: Tensor) -> Iterator[Tensor]:
@@ -73,14 +70,17 @@ def _run(predictor: Predictor, views: Iterable[tuple[int, Tensor]]) -> Iterator[
     network, on_gpu, views = predictor.network.eval(), predictor.device.type == "cuda", iter(views)
     bfloat16 = on_gpu and torch.cuda.get_device_capability(predictor.device) >= (8, 0)
     outputs: list[Any] = []
-    with network.backbone.register_forward_hook(lambda _module, _inputs, output: outputs.append(output)):
-        while batch := list(itertools.islice(views, _GPU_BATCH if on_gpu else 1)):
-            indices, images = zip(*batch, strict=True)
-            with torch.no_grad(), torch.autocast(predictor.device.type, torch.bfloat16, enabled=bfloat16):
-                logits, _ = network(torch.stack(images).contiguous(memory_format=torch.channels_last))
-            features = outputs.pop().deep.float()
-            maps = F.adaptive_avg_pool2d(logits.float().sigmoid(), features.shape[2:])
-            yield from zip(indices, features.flatten(2), maps.flatten(2), strict=True)
+    while batch := list(itertools.islice(views, _GPU_BATCH if on_gpu else 1)):
+        indices, images = zip(*batch, strict=True)
+        with (
+            network.backbone.register_forward_hook(lambda _module, _inputs, output: outputs.append(output)),
+            torch.no_grad(),
+            torch.autocast(predictor.device.type, torch.bfloat16, enabled=bfloat16),
+        ):
+            logits, _ = network(torch.stack(images).contiguous(memory_format=torch.channels_last))
+        features = outputs.pop().deep.float()
+        maps = F.adaptive_avg_pool2d(logits.float().sigmoid(), features.shape[2:])
+        yield from zip(indices, features.flatten(2), maps.flatten(2), strict=True)
 
 
 def _sketch(features: Tensor, maps: Tensor, labels: Iterable[int]) -> Sketch:

@@ -40,7 +40,12 @@ def training_set_in(checkpoint: Mapping[str, Any]) -> dict[str, Tensor] | None:
 
 def count_trained_on(records: Sequence[Record], training_set: Mapping[str, Tensor]) -> int:
     """How many of `records` are training images, under whatever name."""
-    return int(torch.isin(_digests(records), training_set["digests"]).sum())
+    return int(trained_on(records, training_set).sum())
+
+
+def trained_on(records: Sequence[Record], training_set: Mapping[str, Tensor]) -> NDArray[np.bool_]:
+    """(N,): which of `records` are training images, under whatever name."""
+    return torch.isin(_digests(records), training_set["digests"]).numpy()
 
 
 def tag_matrix(records: Sequence[Record], num_classes: int) -> NDArray[np.bool_]:
