@@ -59,6 +59,7 @@ def first_network(
 ) -> Start:
     """The network for these arguments of `WeakSegmenter`. `method_for` a family gives the run's method."""
     own = backbone if isinstance(backbone, nn.Module) else None
+    model = {key: value for key, value in model.items() if value is not None or key == "weights"}
     backbone = model.get("name") if backbone is None else backbone
     if init is None:
         chosen = default_model(torch.cuda.is_available()) if backbone is None else backbone
@@ -149,7 +150,11 @@ def saved_arguments(path: str | os.PathLike[str], backbone: object) -> dict[str,
     return {
         "classes": saved["classes"],
         "init": checkpoint,
-        "method": Method.from_config(saved["config"]["method"]) if "method" in saved["config"] else None,
+        "method": Method.from_config(
+            {k: v for k, v in saved["config"]["method"].items() if k not in ("name", "stretch")}
+        )
+        if "method" in saved["config"]
+        else None,
         "inference": saved["inference"],
     }
 

@@ -83,6 +83,8 @@ def choose_method(
     method: str | Mapping[str, Any] | Method | None, seeds: object, family: str, has_teacher: bool
 ) -> Method:
     """The method for these arguments of `WeakSegmenter`."""
+    if isinstance(method, Mapping) and "name" in method:
+        method = Method.from_config({key: method[key] for key in method.keys() - {"name", "stretch"}})
     if not isinstance(method, Method):
         changes = method if isinstance(method, Mapping) else {}
         for key in (*PART_KEYS, "seeds"):

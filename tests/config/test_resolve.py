@@ -1,0 +1,77 @@
+import copy
+
+import pytest
+
+from wsseg.config.migrations import upgraded
+from wsseg.config.presets import METHODS
+from wsseg.config.resolve import Facts, resolve
+
+GPU, CPU = Facts(on_gpu=True, num_images=1000), Facts(on_gpu=False, num_images=1000)
+
+
+def flat(config):
+    return {f"{group}.{key}": value for group, keys in config.items() for key, value in keys.items()}
+
+
+@pytest.mark.parametrize(
+    ("key", "part"),
+    [("seeds", "cam"), ("seeds", "cpg"), ("seeds", {"_target_": "mine.Seeds"}), ("refiners", ["walk"])],
+)
+@pytest.mark.parametrize("model", ["dinov2_base", "resnet50"])
+def test_swapping_a_part_changes_only_that_part(model, key, part):
+    usual = flat(resolve({"model": {"name": model}}, GPU))
+    swapped = flat(resolve({"model": {"name": model}, "method": {key: part}}, GPU))
+    assert swapped == usual | {f"method.{key}": part}
+
+
+def test_what_the_user_set_wins():
+    given = {
+        "model": {"smoothing_steps": 2, "weights": None},
+        "method": {"teach_start": None, "high": 0.9},
+        "data": {"batch_size": 3},
+        "trainer": {"max_steps": 7},
+        "inference": {"threshold": 0.5, "stretch": False},
+    }
+    before = copy.deepcopy(given)
+    assert flat(given).items() <= flat(resolve(given, GPU)).items()
+    assert given == before
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_resolved_config_has_nothing_open_and_stays_on_any_machine(name):
+    config = resolve({"method": {"name": name}, "data": {"crop_size": "auto"}}, GPU)
+    assert "auto" not in flat(config).values()
+    assert resolve(config, CPU) == config == upgraded(config)
+
+
+@pytest.mark.parametrize(
+    ("config", "facts", "model", "method"),
+    [
+        ({}, GPU, "dinov2_base", "ensemble"),
+        ({}, CPU, "dinov2_small", "ensemble"),
+        ({"data": {"name": "shapes"}}, GPU, "resnet_tiny", "scratch"),
+        ({"teacher": "run"}, CPU, "dinov2_small", "dinov2"),
+        ({"teacher": "run", "model": {"name": "resnet18"}}, CPU, "resnet18", "taught"),
+        ({"method": {"freeze_backbone": False}}, CPU, "dinov2_small", "dinov2"),
+        ({"model": {"backbone": {"_target_": "mine.Net"}}}, Facts(True, "scratch"), "custom", "scratch"),
+        ({}, Facts(True, init={"model": {"name": "resnet18"}}), "resnet18", "resnet"),
+    ],
+)
+def test_the_method_follows_the_backbone(config, facts, model, method):
+    resolved = resolve(config, facts)
+    assert (resolved["model"]["name"], resolved["method"]["name"]) == (model, method)
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        ({"hihg": 0.5}, "Did you mean 'method.high'"),
+        ({"low": 0.9}, "must not be above method.high"),
+        ({"zoom": [2, 1]}, "method.zoom"),
+        ({"refiners": ["crf"]}, "walk, colour, contour or correction"),
+        ({"name": "mine"}, "method.name must be ensemble"),
+    ],
+)
+def test_a_wrong_setting_is_named(method, message):
+    with pytest.raises(ValueError, match=message):
+        resolve({"method": method}, GPU)

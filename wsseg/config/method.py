@@ -1,0 +1,119 @@
+"""The keys of `method`, in the order of the pipeline. The defaults are the default method."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
+
+from wsseg.config.fields import Auto, Count, Fraction, NonNegative, Positive, PositiveCount, Range, Settings
+
+Target = dict[str, Any]  # a part of the user's, as {"_target_": ..., **arguments}
+SeedsName = Literal["ensemble", "cam", "cpg"]
+RefinerName = Literal["walk", "colour", "contour", "correction"]
+
+
+@dataclass(frozen=True)
+class MethodSettings(Settings):
+    section: ClassVar[str] = "method"
+
+    name: Literal["ensemble", "dinov2", "resnet", "taught", "scratch"] = "ensemble"
+    """The preset that fills the keys which you leave open. `method=<name>` sets it."""
+
+    # Images
+    photo_scale: Positive = 1.0
+    """The side of the square canvas that holds an image, as a multiple of `data.crop_size`."""
+    stretch: bool = True
+    """Resize images to squares. Padding would be evidence of whatever goes with an image's shape."""
+    flip: bool = True
+    """Mirror images at random. Turn it off where left and right differ."""
+    mirror_below: Count = 2000
+    """In a set of fewer images, frozen features are kept for mirror images too, at twice the memory."""
+    zoom: Annotated[tuple[Positive, ...], Range(2, 2)] = (0.75, 1.6)
+    """The least and the most magnification of a random crop. Frozen features are of whole images."""
+    colour_jitter: Fraction = 0.3
+    """How far a crop's saturation, contrast and brightness may change."""
+
+    # The tag head
+    tag_loss: Literal["bce", "margin"] = "bce"
+    """Binary cross-entropy, or the multi-label margin loss."""
+    background_weight: NonNegative = 5.0
+    """Of the loss that calls the part of each image which looks least like its tags background."""
+    background_share: Fraction = 0.3
+    """That part. Lower it if objects fill your images."""
+    background_border_bias: NonNegative = 3.0
+    """Logits by which that choice prefers an image's border to its centre."""
+
+    # Seeds and refiners
+    seeds: SeedsName | Target = "ensemble"
+    """The first map of each class: by name, or a part given by `_target_`."""
+    cpg_classes: PositiveCount = 2
+    """How many of an image's tags get a `cpg` seed."""
+    refiners: tuple[RefinerName | Target, ...] = ("colour", "contour", "correction")
+    """What improves the seeds, in order: by name, or parts given by `_target_`."""
+    spread_steps: Count = 7
+    """Steps of the `walk` refiner, and of the long random walk within `ensemble` seeds."""
+    refine_iterations: Count = 2
+    """Steps of the `colour` refiner."""
+
+    # Pseudo-labels
+    mask_start: Fraction = 0.0
+    """The share of the run after which the mask head starts to learn."""
+    high: Fraction = 0.58
+    """Above this, a pixel's likeliest class is its pseudo-label. Raise it and `low` for smaller masks."""
+    low: Fraction = 0.42
+    """Below this, a pixel is background. Between the two it is ignored."""
+
+    # The student
+    teach_start: Fraction | None | Auto = "auto"
+    """From this share of the run on, a frozen copy of the network labels the images. null: never."""
+    teach_rounds: PositiveCount = 1
+    """How many such copies are taken, evenly spaced."""
+    teach_scales: Annotated[tuple[Positive, ...], Range(1)] = (1.0,)
+    """Sizes at which that copy sees each image, as factors of the canvas; for `teacher=`, of its `size`."""
+    teach_refine_iterations: Count = 10
+    """Steps of colour refinement on its labels."""
+    freeze_backbone: bool = True
+    """Until `teach_start`; with `teacher=`, for the whole run."""
+
+    # The switch
+    switch_start: Fraction | None | Auto = "auto"
+    """From this share of the run on, the network's own maps replace pseudo-labels. null: never."""
+    switch_rounds: PositiveCount = 2
+    """How many frozen copies give those maps before `teach_start`, evenly spaced."""
+    switch_tau: Fraction = 0.7
+    """A class switches in an image only if the network gives it this probability there."""
+    switch_min_loss: NonNegative | None = None
+    """And only if its balanced KL loss against the pseudo-labels is at most this. null: no bound."""
+
+    # Losses
+    kl_weight: NonNegative = 0.1
+    """Of the balanced KL loss, in which a small thing counts as much as its background."""
+    cross_entropy_weight: NonNegative = 1.0
+    """Of softmax cross-entropy."""
+    dice_weight: NonNegative = 1.0
+    """Of the Dice loss."""
+    label_weight: NonNegative = 0.0
+    """Of a loss on `data.train_masks`, `train_boxes` and `train_points` alone."""
+    extra_losses: dict[str, Target] | None = None
+    """Further losses by name, each given by `_target_`. They are added and logged."""
+
+    # The optimiser
+    tag_lr: NonNegative = 1.5e-3
+    """AdamW's rate for the tag head. Each rate warms up from its part's first step, and decays to 0."""
+    mask_lr: NonNegative = 6e-3
+    """For the mask head, and for the weights of your own parts."""
+    backbone_lr: NonNegative = 1e-5
+    """For the backbone."""
+    weight_decay: NonNegative = 0.05
+    """Of the mask head and the backbone."""
+    tag_weight_decay: NonNegative = 3.0
+    """Of the tag head. A large one keeps CAMs on frozen features from shrinking as a run gets longer."""
+    feature_dropout: Annotated[float, Range(0, 0.99)] = 0.5
+    """The share of feature channels that a step hides from the mask head, lest it learn them by heart."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.low > self.high:
+            raise ValueError(f"method.low ({self.low}) must not be above method.high ({self.high}).")
+        if self.zoom[0] > self.zoom[1]:
+            raise ValueError(f"method.zoom must be [least, most], but is {list(self.zoom)}.")
+        if self.kl_weight == self.cross_entropy_weight == self.dice_weight == 0:
+            raise ValueError("method.kl_weight, cross_entropy_weight and dice_weight are all 0. Raise one.")

@@ -1,0 +1,131 @@
+"""The values that `resolve` chooses between."""
+
+from typing import Any, NamedTuple
+
+from wsseg.config.model import Family
+
+# Our own backbones: each one's family and published weights.
+BACKBONES: dict[str, tuple[Family, str | None]] = {
+    "dinov2_small": ("dinov2", "facebook/dinov2-small"),
+    "dinov2_base": ("dinov2", "facebook/dinov2-base"),
+    "resnet18": ("resnet", "timm/resnet18.a1_in1k"),
+    "resnet50": ("resnet", "timm/resnet50.a1_in1k"),
+    "resnet101": ("resnet", "timm/resnet101.a1_in1k"),
+    "resnet_tiny": ("scratch", None),
+}
+
+MODELS: dict[Family, dict[str, Any]] = {
+    "dinov2": {"stride": 16, "pooling": "topk", "top_percent": 2, "head_channels": 256, "smoothing_steps": 2},
+    "resnet": {
+        "stride": 16,
+        "pooling": "ngwp",
+        "top_percent": 1,
+        "head_channels": 256,
+        "smoothing_steps": 12,
+    },
+    "scratch": {"stride": 8, "pooling": "ngwp", "top_percent": 1, "head_channels": 64, "smoothing_steps": 0},
+}
+
+# What the other methods share: the tag head's own CAMs are the seeds, and images keep their aspect ratio.
+CAM_METHOD: dict[str, Any] = {
+    "seeds": "cam",
+    "refiners": ["walk", "colour"],
+    "stretch": False,
+    "mirror_below": 0,
+    "background_share": 0.2,
+    "dice_weight": 0.0,
+    "label_weight": 1.0,
+    "feature_dropout": 0.0,
+    "mask_lr": 2e-3,
+}
+_CNN_METHOD = CAM_METHOD | {
+    "freeze_backbone": False,
+    "background_weight": 0.0,
+    "background_border_bias": 0.0,
+    "photo_scale": 1.4,
+    "spread_steps": 10,
+    "mask_start": 0.3,
+    "switch_start": 0.55,
+    "teach_start": 0.72,
+    "high": 0.6,
+    "low": 0.4,
+    "cross_entropy_weight": 1.5,
+    "tag_lr": 2e-3,
+    "tag_weight_decay": 0.05,
+}
+
+# Each method, by how it differs from the defaults of `MethodSettings`.
+METHODS: dict[str, dict[str, Any]] = {
+    "ensemble": {},
+    # Heads on a transformer's frozen features.
+    "dinov2": CAM_METHOD | {
+        "mask_start": 0.35,
+        "switch_start": 0.6,
+        "teach_start": None,
+        "high": 0.65,
+        "low": 0.45,
+        "kl_weight": 1.0,
+        "cross_entropy_weight": 0.5,
+        "tag_weight_decay": 5.0,
+    },
+    # A pretrained CNN, fine-tuned throughout. Its crops must show most of an image, or tags would mislead.
+    "resnet": _CNN_METHOD | {
+        "background_weight": 1.0,
+        "zoom": [0.55, 1.15],
+        "kl_weight": 0.3,
+        "backbone_lr": 2e-4,
+    },
+    # The same with a teacher. Every pixel has a label, so crops may show little of an image.
+    "taught": _CNN_METHOD | {
+        "zoom": [0.6, 1.35],
+        "teach_scales": [0.8],
+        "high": 0.57,
+        "low": 0.42,
+        "kl_weight": 0.4,
+        "backbone_lr": 3e-4,
+    },
+    # A small CNN with random weights, whose features are too young for a random walk.
+    "scratch": _CNN_METHOD | {
+        "photo_scale": 1.0,
+        "zoom": [0.85, 1.15],
+        "colour_jitter": 0.1,
+        "spread_steps": 0,
+        "mask_start": 0.25,
+        "switch_start": 0.5,
+        "teach_start": None,
+        "kl_weight": 1.0,
+        "cross_entropy_weight": 0.5,
+        "tag_lr": 3e-3,
+        "mask_lr": 3e-3,
+        "backbone_lr": 3e-3,
+    },
+}  # fmt: skip
+
+
+class Budget(NamedTuple):
+    crop_size: int
+    batch_size: int
+    epochs: int
+    least_steps: int
+    most_steps: int
+
+
+# By the default method or else the backbone's family, and by whether the run is on a GPU.
+BUDGETS = {
+    ("ensemble", True): Budget(448, 16, 7, 800, 40_000),
+    ("ensemble", False): Budget(224, 16, 7, 500, 3_000),
+    ("dinov2", True): Budget(448, 32, 10, 1_000, 20_000),
+    ("dinov2", False): Budget(224, 16, 10, 600, 3_000),
+    ("resnet", True): Budget(320, 32, 13, 1_000, 40_000),
+    ("resnet", False): Budget(160, 16, 10, 600, 3_000),
+    ("scratch", True): Budget(64, 32, 10, 600, 20_000),
+    ("scratch", False): Budget(64, 32, 10, 600, 3_000),
+}
+
+# Test-time settings, by the same key. A view at the training size keeps patterns that others would lose.
+INFERENCE: dict[str, dict[str, Any]] = {
+    "ensemble": {"scales": [0.8, 1.0], "refine_iterations": 3},
+    "dinov2": {"refine_iterations": 5, "min_tag_probability": 0.1},
+    "resnet": {"threshold": 0.4, "min_tag_probability": 0.2},
+    "scratch": {"min_tag_probability": 0.1},
+}
