@@ -172,6 +172,16 @@ class Bench:
             timings.append((time.perf_counter() - start) * 1e6 / calls)
         return statistics.median(timings)
 
+    def replay_time(self, call: Callable[[], Any]) -> float:
+        """Median microseconds on the clock for a call that is replayed from a CUDA graph."""
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            call()
+        with torch.cuda.graph(graph, stream=stream):
+            call()
+        return self.wall_time(graph.replay, calls=2)
+
     def peak_memory(self, call: Callable[[], Any]) -> float:
         """MiB of GPU memory held at the call's peak, with what was held before and what graphs keep free."""
         torch.cuda.reset_peak_memory_stats()

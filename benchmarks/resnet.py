@@ -19,17 +19,17 @@ CONVERSIONS: dict[str, Callable[[nn.Module], nn.Module]] = {
 FIGURES = (("wall time", "ms"), ("GPU time", "ms"), ("peak memory", "MiB"))
 
 
-def step(model: Callable[[Tensor], Tensor], photos: Tensor, autocast: bool) -> Tensor:
-    with torch.autocast(photos.device.type, torch.bfloat16, enabled=autocast):
-        logits = model(photos)
+def step(model: Callable[[Tensor], Tensor], images: Tensor, autocast: bool) -> Tensor:
+    with torch.autocast(images.device.type, torch.bfloat16, enabled=autocast):
+        logits = model(images)
     logits.float().square().mean().backward()
     return logits.detach()
 
 
-def results(model: nn.Module, photos: Tensor) -> list[Tensor]:
+def results(model: nn.Module, images: Tensor) -> list[Tensor]:
     """Logits and gradients in float64: a random ResNet's gradients magnify any rounding."""
-    model = copy.deepcopy(model).to(photos.device, torch.float64)
-    logits = step(model, photos[:2, :, :64, :64].double(), autocast=False)
+    model = copy.deepcopy(model).to(images.device, torch.float64)
+    logits = step(model, images[:2, :, :64, :64].double(), autocast=False)
     return [logits, *(each.grad for each in model.parameters() if each.grad is not None)]
 
 
@@ -49,14 +49,14 @@ def check_under_autocast(name: str, model: nn.Module, plain: nn.Module, device: 
     check_agreement(name, first_stage(model, torch.bfloat16), expected, 3 * rounding)
 
 
-def measure(bench: Bench, model: nn.Module, photos: Tensor, compiled: bool = False) -> list[float]:
-    """Values of `FIGURES` (on the CPU, the first), with only this model and the photos on the device."""
+def measure(bench: Bench, model: nn.Module, images: Tensor, compiled: bool = False) -> list[float]:
+    """Values of `FIGURES` (on the CPU, the first), with only this model and the images on the device."""
     model = copy.deepcopy(model).to(bench.device)
     function = torch.compile(model, dynamic=False) if compiled else model
 
     def call() -> None:
         model.zero_grad()
-        step(function, photos, autocast=bench.on_gpu)
+        step(function, images, autocast=bench.on_gpu)
 
     call()
     if bench.warm:
@@ -69,17 +69,15 @@ def measure(bench: Bench, model: nn.Module, photos: Tensor, compiled: bool = Fal
     return [wall_time, device_time, bench.peak_memory(call)]
 
 
-def replay_time(bench: Bench, model: nn.Module, photos: Tensor) -> float:
+def replay_time(bench: Bench, model: nn.Module, images: Tensor) -> float:
     """Milliseconds of wall time for the step replayed from a CUDA graph."""
     model = copy.deepcopy(model).to(bench.device)
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step(model, photos, autocast=True)
-    model.zero_grad()
-    with torch.cuda.graph(graph, stream=stream):
-        step(model, photos, autocast=True)
-    return bench.wall_time(graph.replay, calls=2) / 1e3
+
+    def call() -> None:
+        model.zero_grad()
+        step(model, images, autocast=True)
+
+    return bench.replay_time(call) / 1e3
 
 
 def run(bench: Bench) -> Iterator[Row]:
@@ -87,27 +85,27 @@ def run(bench: Bench) -> Iterator[Row]:
     depths = [1, 1, 1, 1] if bench.small else [3, 4, 6, 3]
     plain = ResNet(Bottleneck, depths, replace_stride_with_dilation=[False, False, True])
     plain = plain.to(memory_format=torch.channels_last)
-    photos = torch.randn(shape, device=bench.device).contiguous(memory_format=torch.channels_last)
+    images = torch.randn(shape, device=bench.device).contiguous(memory_format=torch.channels_last)
     name = f"ResNet-50, {'x'.join(map(str, shape))} {'bf16' if bench.on_gpu else 'fp32'} channels_last"
 
-    compiled = measure(bench, plain, photos, compiled=True) if bench.compile else [None] * len(FIGURES)
+    compiled = measure(bench, plain, images, compiled=True) if bench.compile else [None] * len(FIGURES)
     if bench.warm:
         return
-    eager = measure(bench, plain, photos)
-    expected = [each.cpu() for each in results(plain, photos)]
+    eager = measure(bench, plain, images)
+    expected = [each.cpu() for each in results(plain, images)]
     for label, convert in CONVERSIONS.items():
         if label and not bench.on_gpu:  # the CPU's default already
             continue
         model = convert(copy.deepcopy(plain))
-        error = check_agreement(name + label, [each.cpu() for each in results(model, photos)], expected, 1e-4)
+        error = check_agreement(name + label, [each.cpu() for each in results(model, images)], expected, 1e-4)
         if bench.on_gpu:
             check_under_autocast(name + label, model, plain, bench.device)
-        for index, ours in enumerate(measure(bench, model, photos)):
+        for index, ours in enumerate(measure(bench, model, images)):
             figure, unit = FIGURES[index]
             yield Row(
                 f"{name}{label}: {figure}", unit, ours, eager[index], compiled[index], notes={"error": error}
             )
     if bench.on_gpu:  # last, since cuBLAS keeps memory for each new stream
         models = (convert_batchnorm(copy.deepcopy(plain)), plain)
-        ours, theirs = (replay_time(bench, model, photos) for model in models)
+        ours, theirs = (replay_time(bench, model, images) for model in models)
         yield Row(f"{name}: wall time from a CUDA graph", "ms", ours, theirs)

@@ -75,3 +75,9 @@ def test_gains_follow_the_unit():
     table = format_table([Row("time", "us", 10, eager=30), Row("rate", "photos/s", 10, eager=2)])
     assert "30 (3.00x)" in table
     assert "2 (5.00x)" in table
+
+
+@pytest.mark.slow
+def test_our_dinov2_agrees_with_timms_in_the_fine_tuning_benchmark(capsys):
+    main(["benchmarks=finetune", *QUICK])
+    assert "DINOv2-B, 2x3x28x28 fp32: step" in capsys.readouterr().out

@@ -123,26 +123,49 @@ def test_features_unpack_into_three_unless_layers_are_named_and_compile_either_w
     torch.testing.assert_close(features, network.encode(images))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_dinov2_in_half_precision_lies_closer_to_float32_than_autocast_does(monkeypatch, device):
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def folding(request, monkeypatch):
+    """A small DINOv2 that takes its folded blocks under autocast, on the CPU too, and images for it."""
     torch.manual_seed(0)
-    vit = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    backbone = build_network({"name": "dinov2_small", "vit": vit, "layers": [1]}, 2).backbone.to(device)
-    images = torch.randn(2, 3, 28, 42, device=device)
+    spec = {"name": "dinov2_small", "vit": {**TINY_VIT, "num_register_tokens": 2}, "layers": [1]}
+    backbone = build_network(spec, 2).backbone.to(request.param)
     for name, weight in backbone.named_parameters():
         if "lambda" in name or "norm" in name:
             torch.nn.init.uniform_(weight, 0.5, 1.5)
-    if device == "cpu":
-        monkeypatch.setattr(dinov2, "_runs_in_half", lambda _: not torch.is_grad_enabled())
-    with torch.enable_grad():
-        exact = backbone(images)
-    with torch.autocast(device, torch.bfloat16):
-        with torch.no_grad():
-            half = backbone(images)
-        mixed = backbone(images)
+    monkeypatch.setattr(dinov2, "_FOLDING_DEVICES", (request.param,))
+    return backbone, torch.randn(2, 3, 28, 42, device=request.param)
+
+
+def test_dinov2_without_gradients_lies_closer_to_float32_than_with_them(folding):
+    backbone, images = folding
+    exact = backbone(images)
+    with torch.autocast(images.device.type, torch.bfloat16):
+        half, mixed = torch.no_grad()(backbone)(images), backbone(images)
+
     assert mixed.deep.requires_grad and half.deep.dtype == half.layers.dtype == torch.float32
     assert (half.deep - exact.deep).norm() < (mixed.deep - exact.deep).norm()
     torch.testing.assert_close(half.layers, exact.layers, rtol=0, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    "frozen", [(), ("embeddings", "encoder.layer.0"), ("",)], ids=["none", "early", "all"]
+)
+def test_dinov2_in_mixed_precision_has_the_gradients_of_float32(folding, frozen):
+    backbone, images = folding
+    for name in frozen:
+        backbone.get_submodule(name).requires_grad_(False)
+    # Softmax ignores a shift of all keys, so their bias has a gradient of 0, and only noise to compare.
+    leaves = [p for name, p in backbone.named_parameters() if p.requires_grad and "key.bias" not in name]
+    leaves = leaves or [images.requires_grad_()]
+    weights = torch.randn(2, 32, 2, 3, device=images.device)
+
+    def gradients(is_mixed):
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=is_mixed):
+            features = backbone(images)
+        return torch.autograd.grad(((features.deep + features.layers) * weights).sum(), leaves)
+
+    for mixed, exact in zip(gradients(True), gradients(False), strict=True):
+        assert (mixed - exact).norm() < 0.05 * exact.norm()
 
 
 @pytest.mark.parametrize("antialias", [False, True])

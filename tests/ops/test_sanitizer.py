@@ -10,17 +10,18 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.nn.test_abn_bottleneck import block_on, input_on
 from tests.ops.abn_cases import arrange, draw, run_ours
 from tests.ops.op_cases import CASES, output_and_gradient
 from tests.ops.test_join import maps_on
+from wsseg.models import build_network
 from wsseg.ops import inplace_abn, use_backend
 from wsseg.ops.abn import bottleneck_plan
 from wsseg.ops.abn.stem import stem_pool
 from wsseg.ops.join import joined
 from wsseg.ops.kernels.build import SOURCES
-from wsseg.ops.tokens import added_and_normed
 
 pytestmark = pytest.mark.gpu
 
@@ -62,8 +63,12 @@ def run_bottleneck():
 
 def run_tokens():
     for width in (8, 768, 1032):
-        values = torch.randn(3, 5, width, device="cuda").half()
-        added_and_normed(values, values, torch.ones(width).cuda(), torch.nn.LayerNorm(width).cuda())
+        vit = {"hidden_size": width, "num_hidden_layers": 1, "num_attention_heads": 1}
+        backbone = build_network({"name": "dinov2_small", "vit": vit}, 1).backbone.cuda()
+        images = torch.randn(3, 3, 28, 42, device="cuda")
+        with torch.autocast("cuda", torch.bfloat16), sdpa_kernel(SDPBackend.MATH):
+            backbone(images).deep.sum().backward()
+            torch.no_grad()(backbone)(images)
 
 
 def run_join():

@@ -1,34 +1,77 @@
-"""The steps between a transformer's products in float16, against float64."""
+"""The parts of a folded transformer block, forward and backward, against plain layers in float64."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 
-from wsseg.ops.tokens import added, added_and_normed, linear_gelu, normed
+from wsseg.ops.fold import fold_norm, fold_scale
+from wsseg.ops.tokens import add_and_norm, feed_forward, project_three
+
+DTYPES = [torch.float16, torch.bfloat16]
 
 
-@torch.no_grad()
+def check(ours, plain, inputs, dtype):
+    """Both map `inputs` to several tensors. Each result and gradient must agree but for a few roundings."""
+    exact = [each.double().requires_grad_() for each in inputs]
+    inputs = [each.clone().requires_grad_() for each in inputs]
+    found, expected = ours(*inputs), plain(*exact)
+    grads = [torch.randn_like(each) for each in found]
+    found_grads = torch.autograd.grad(found, inputs, grads, retain_graph=True)
+    expected_grads = torch.autograd.grad(expected, exact, [each.double() for each in grads])
+
+    for value, truth in zip([*found, *found_grads], [*expected, *expected_grads], strict=True):
+        assert (value - truth).norm() <= 2 * torch.finfo(dtype).eps * truth.norm()
+    assert all(map(torch.equal, torch.autograd.grad(found, inputs, grads), found_grads))
+
+
+def draw(device, *shapes):
+    return [torch.randn(shape, device=device) for shape in shapes]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("width", [8, 20, 384, 768, 1032, 1536, 1544])
-def test_sums_and_norms_are_exact_but_for_rounding(device, width):
-    torch.manual_seed(0)
-    tokens, update = ((4 * torch.randn(3, 7, width) + 10).to(device, torch.half) for _ in range(2))
-    scale, norm = torch.randn(width).to(device), nn.LayerNorm(width).to(device)
-    norm.weight.normal_(), norm.bias.normal_()
+def test_add_and_norm(device, width, dtype):
+    tokens, update, bias = draw(device, (3, 23, width), (3, 23, width), width)
 
-    def exactly_normed(values):
-        return F.layer_norm(values.double(), (width,), norm.weight.double(), norm.bias.double(), norm.eps)
+    def plain(tokens, update, bias):
+        return tokens + update + bias, F.layer_norm(tokens + update + bias, (width,), eps=1e-6)
 
-    sums, out = added_and_normed(tokens, update, scale, norm)
-    assert torch.equal(sums, added(tokens, update, scale)) and torch.equal(out, normed(sums, norm))
-    torch.testing.assert_close(sums.double(), tokens.double() + update * scale, rtol=1e-3, atol=0.02)
-    torch.testing.assert_close(out.double(), exactly_normed(sums), rtol=1e-3, atol=5e-3)
+    check(
+        lambda *inputs: add_and_norm(*inputs, 1e-6), plain, [4 * tokens + 10, update.to(dtype), bias], dtype
+    )
+    with torch.no_grad():
+        narrow = add_and_norm(tokens.to(dtype), update.to(dtype), bias, 1e-6)
+    for value, truth in zip(narrow, plain(tokens, update, bias), strict=True):
+        assert value.dtype == dtype and (value - truth).norm() <= torch.finfo(dtype).eps * truth.norm()
 
 
-@torch.no_grad()
-def test_the_fused_gelu_is_near_the_exact_one(device):
-    torch.manual_seed(0)
-    tokens, linear = torch.randn(3, 7, 64).to(device, torch.half), nn.Linear(64, 256).to(device)
-    with torch.autocast(tokens.device.type, torch.half):
-        found = linear_gelu(tokens, linear)
-    torch.testing.assert_close(found.float(), F.gelu(linear(tokens.float())), rtol=2e-3, atol=2e-3)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [8, 20, 136])
+def test_query_key_and_value_with_a_folded_norm(device, width, dtype):
+    normed, *parameters = draw(device, (3, 23, width), (3 * width, width), 3 * width, width, width)
+
+    def ours(normed, *parameters):
+        return project_three(normed, fold_norm(*parameters, dtype))
+
+    def plain(normed, weight, bias, gain, shift):
+        return F.linear(normed * gain + shift, weight, bias).chunk(3, dim=2)
+
+    check(ours, plain, [normed.to(dtype), *parameters], dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [8, 20, 72])
+def test_feed_forward_with_a_folded_norm_and_scale(device, width, dtype):
+    normed, weight, *others = draw(
+        device, (3, 23, width), (4 * width, width), 4 * width, width, width, (width, 4 * width), width, width
+    )
+
+    def ours(normed, *parameters):
+        first, second = fold_norm(*parameters[:4], dtype), fold_scale(*parameters[4:], dtype)
+        return [feed_forward(normed, first, second.weight) + second.bias]
+
+    def plain(normed, weight, bias, gain, shift, second_weight, second_bias, scale):
+        hidden = F.gelu(F.linear(normed * gain + shift, weight, bias))
+        return [F.linear(hidden, second_weight, second_bias) * scale]
+
+    check(ours, plain, [normed.to(dtype), weight / width**0.5, *others], dtype)

@@ -4,8 +4,7 @@ timm's ViT joins query, key and value in one parameter, which the optimiser's st
 transformers renames the layers from release to release, and is slow to import.
 """
 
-import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
 import torch
@@ -13,9 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from wsseg.models.features import Backbone, Features, token_features
-from wsseg.ops.tokens import added, added_and_normed, linear_gelu, normed
+from wsseg.ops.fold import fold_norm, fold_scale
+from wsseg.ops.tokens import add_and_norm, feed_forward, project_three
 
 _EPS = 1e-6
+_FOLDING_DEVICES = ("cuda",)
 # What a state dict from a newer transformers calls these layers.
 _PUBLISHED_NAMES = {
     ".attention.q_proj.": ".attention.attention.query.",
@@ -43,32 +44,53 @@ class Dinov2(Backbone):
         self.layernorm = nn.LayerNorm(self.channels, _EPS)
 
     def forward(self, images: Tensor) -> Features:
-        height, width = (side // self.stride for side in images.shape[2:])
+        grid = (images.shape[2] // self.stride, images.shape[3] // self.stride)
+        dtype = _folded_dtype(images)
+        if dtype is None:
+            patches = list(self._plain(images))
+        else:
+            with torch.autocast(images.device.type, enabled=False):
+                patches = list(self._folded(images, dtype))
+        maps = [each.reshape(images.shape[0], *grid, self.channels).permute(0, 3, 1, 2) for each in patches]
+        return token_features(maps[-1], torch.cat(maps[: len(self.layers)], dim=1) if self.layers else None)
 
-        def as_map(tokens: Tensor) -> Tensor:
-            patches = tokens[:, 1 + self.embeddings.registers :].to(self.layernorm.weight.dtype)
-            patches = self.layernorm(patches)  # (N, h * w, D)
-            return patches.reshape(images.shape[0], height, width, self.channels).permute(0, 3, 1, 2)
+    def _plain(self, images: Tensor) -> Iterator[Tensor]:
+        """The patches' normalised tokens (N, h * w, D) after each block of `layers`, and after the last."""
+        tokens = self.embeddings(images)
+        for block, is_output in self._blocks():
+            tokens = block(tokens)
+            if is_output:
+                patches = tokens[:, 1 + self.embeddings.registers :]
+                yield self.layernorm(patches.to(self.layernorm.weight.dtype))
 
-        in_half, taken = _runs_in_half(images), []
-        precision: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
-        if in_half:  # The cache of cast weights does not tell one type from another.
-            precision = torch.autocast(images.device.type, torch.half, cache_enabled=False)
-        with precision:
-            tokens = self.embeddings.in_half(images) if in_half else self.embeddings(images)
-            for number, block in enumerate(self.encoder["layer"].children(), start=1):
-                tokens = block(tokens)
-                if number in self.layers:
-                    taken.append(as_map(tokens))
-        return token_features(as_map(tokens), torch.cat(taken, dim=1) if taken else None)
+    def _folded(self, images: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
+        """`_plain` with products in `dtype`, and with norms and layer scales folded into the weights."""
+        tokens, update = self.embeddings.in_two_parts(images, dtype)
+        is_narrow = dtype == torch.half and not torch.is_grad_enabled()
+        tokens = tokens.to(dtype if is_narrow else torch.float32).expand_as(update)
+        tokens, normed = add_and_norm(tokens, update, torch.zeros_like(self.layernorm.bias), _EPS)
+        for block, is_output in self._blocks():
+            tokens, normed = block.folded(tokens, normed)
+            if is_output:
+                patches = normed[:, 1 + self.embeddings.registers :]
+                yield torch.addcmul(self.layernorm.bias, patches, self.layernorm.weight)
+
+    def _blocks(self) -> Iterator[tuple["_Block", bool]]:
+        blocks = cast(list[_Block], list(self.encoder["layer"].children()))
+        for number, block in enumerate(blocks, start=1):
+            yield block, number in self.layers or number == len(blocks)
 
 
-def _runs_in_half(images: Tensor) -> bool:
-    """Where mixed precision needs no gradient, tokens stay in float16 throughout, as DINOv2 was trained.
+def _folded_dtype(images: Tensor) -> torch.dtype | None:
+    """The dtype of the folded blocks' products, or None for the plain blocks.
 
-    That moves far fewer bytes than bfloat16 layers between float32 sums do, and lies closer to float32.
+    Where no gradient is needed, tokens stay in float16 throughout, as DINOv2 was trained. That moves far
+    fewer bytes than bfloat16 layers between float32 sums do, and lies closer to float32.
     """
-    return images.is_cuda and torch.is_autocast_enabled("cuda") and not torch.is_grad_enabled()
+    kind = images.device.type
+    if kind not in _FOLDING_DEVICES or not torch.is_autocast_enabled(kind):
+        return None
+    return torch.get_autocast_dtype(kind) if torch.is_grad_enabled() else torch.half
 
 
 class _Embeddings(nn.Module):
@@ -91,16 +113,20 @@ class _Embeddings(nn.Module):
         patches = patches + self._positions(*patches.shape[2:])
         return torch.cat([*self._leading(images.shape[0]), patches.flatten(2).mT], dim=1)
 
-    def in_half(self, images: Tensor) -> Tensor:
-        """`forward` in float16, as a matrix product: cuDNN is slow on three channels."""
+    def in_two_parts(self, images: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """`forward` as a sum: what all images share (1, T, D), and the pixels' part (N, T, D) in `dtype`.
+
+        The second is a matrix product, as cuDNN is slow on three channels.
+        """
         projection = cast(nn.Conv2d, self.patch_embeddings["projection"])
         side = projection.kernel_size[0]
         patches = images.unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 4, 5, 1)
-        rows = patches.to(torch.half, memory_format=torch.contiguous_format).flatten(3).flatten(1, 2)
-        weight = projection.weight.permute(0, 2, 3, 1).flatten(1)
-        tokens = F.linear(rows, weight, projection.bias)
-        tokens += self._positions(*patches.shape[1:3]).flatten(2).mT.half().contiguous()
-        return torch.cat([*(each.half() for each in self._leading(len(images))), tokens], dim=1)
+        positions = self._positions(*patches.shape[1:3]).flatten(2).mT + cast(Tensor, projection.bias)
+        rows = patches.to(dtype, memory_format=torch.contiguous_format).flatten(3).flatten(1, 2)
+        weight = projection.weight.permute(0, 2, 3, 1).flatten(1).to(dtype)
+        padding = (0, -rows.shape[2] % 8)  # Tensor cores want rows of 16 bytes.
+        update = F.linear(F.pad(rows, (*padding, 1 + self.registers, 0)), F.pad(weight, padding))
+        return torch.cat([*self._leading(1), positions], dim=1), update
 
     def _leading(self, count: int) -> list[Tensor]:
         first = self.cls_token + self.position_embeddings[:, :1]
@@ -141,13 +167,26 @@ class _Block(nn.Module):
         self.layer_scale2 = nn.ParameterDict({"lambda1": torch.ones(width)})
 
     def forward(self, tokens: Tensor) -> Tensor:
-        inputs = normed(tokens, self.norm1)
-        query, key, value = (
-            linear(inputs).unflatten(2, (self.heads, -1)).transpose(1, 2)  # (N, heads, tokens, D / heads)
-            for linear in self.attention["attention"].children()
-        )
-        mixed = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
-        update = self.attention.get_submodule("output.dense")(mixed)
-        tokens, inputs = added_and_normed(tokens, update, self.layer_scale1["lambda1"], self.norm2)
-        hidden = linear_gelu(inputs, cast(nn.Linear, self.mlp["fc1"]))
-        return added(tokens, self.mlp["fc2"](hidden), self.layer_scale2["lambda1"])
+        normed = self.norm1(tokens)
+        mixed = self._attend(*(linear(normed) for linear in self.attention["attention"].children()))
+        tokens = tokens + self.attention.get_submodule("output.dense")(mixed) * self.layer_scale1["lambda1"]
+        hidden = F.gelu(self.mlp["fc1"](self.norm2(tokens)))
+        return tokens + self.mlp["fc2"](hidden) * self.layer_scale2["lambda1"]
+
+    def folded(self, tokens: Tensor, normed: Tensor) -> tuple[Tensor, Tensor]:
+        """`forward` on the tokens and their norm without its affine step, in whose dtype the products run."""
+        *inputs, dense, fc1, fc2 = (layer for layer in self.modules() if isinstance(layer, nn.Linear))
+        dtype = normed.dtype
+        weight, bias = torch.cat([each.weight for each in inputs]), torch.cat([each.bias for each in inputs])
+        projection = fold_norm(weight, bias, self.norm1.weight, self.norm1.bias, dtype)
+        mixed = self._attend(*project_three(normed, projection))
+        output = fold_scale(dense.weight, dense.bias, self.layer_scale1["lambda1"], dtype)
+        tokens, normed = add_and_norm(tokens, F.linear(mixed, output.weight), output.bias, _EPS)
+
+        first = fold_norm(fc1.weight, fc1.bias, self.norm2.weight, self.norm2.bias, dtype)
+        second = fold_scale(fc2.weight, fc2.bias, self.layer_scale2["lambda1"], dtype)
+        return add_and_norm(tokens, feed_forward(normed, first, second.weight), second.bias, _EPS)
+
+    def _attend(self, *query_key_value: Tensor) -> Tensor:
+        query, key, value = (each.unflatten(2, (self.heads, -1)).transpose(1, 2) for each in query_key_value)
+        return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)

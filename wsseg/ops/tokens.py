@@ -1,71 +1,120 @@
-"""What lies between a transformer's products, on tokens (N, T, D).
+"""The parts of a transformer block in mixed precision, on tokens (N, T, D) and `Folded` linear layers.
 
-float16 tokens come only where no gradient is needed, and take one pass over memory for each step.
+Each kernel makes one pass over the tokens, and gives a bias's gradient from that same pass.
 """
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from wsseg.ops.kernels.backend import launch, needs_dispatcher, uses_kernels
+from wsseg.ops.fold import Folded
+from wsseg.ops.kernels.rows import dense, fits_row_kernels, launch_on_rows, launch_summing_rows
 
-_WIDEST_FUSED = 1536
-
-
-def normed(tokens: Tensor, norm: nn.LayerNorm) -> Tensor:
-    if tokens.dtype != torch.half:
-        return norm(tokens)
-    if _is_fused([tokens], [norm.weight, norm.bias]):
-        out = torch.empty_like(tokens)
-        _launch(tokens, None, None, None, norm.weight, norm.bias, norm.eps, out)
-        return out
-    with torch.autocast(tokens.device.type, enabled=False):  # autocast would widen this to float32
-        return F.layer_norm(tokens, norm.normalized_shape, norm.weight.half(), norm.bias.half(), norm.eps)
+_WIDEST_TOKEN = 1536  # that a warp holds in its registers
 
 
-def added(tokens: Tensor, update: Tensor, scale: Tensor) -> Tensor:
-    """`tokens + update * scale`. One kernel rounds otherwise than two, so float32 keeps its two."""
-    if _is_fused([tokens, update], [scale]):
-        sums = torch.empty_like(tokens)
-        _launch(tokens, update, scale, sums, None, None, 0, None)
-        return sums
-    return tokens.addcmul(update, scale.half()) if tokens.dtype == torch.half else tokens + update * scale
+def add_and_norm(tokens: Tensor, update: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """`tokens + update + bias`, and its layer norm without the affine step.
+
+    The sum has the dtype of `tokens`, and the norm that of `update`. Backward keeps only the norm, which
+    the next layer keeps anyway.
+    """
+    is_narrow = tokens.dtype == update.dtype and not torch.is_grad_enabled()
+    has_kernel = (is_narrow or tokens.dtype == torch.float32) and tokens.shape[2] <= _WIDEST_TOKEN
+    if has_kernel and fits_row_kernels(update, update.dtype):
+        return _AddAndNorm.apply(dense(tokens), dense(update), dense(bias.float()), eps)
+    sums = tokens + update + bias.to(tokens.dtype)
+    return sums, F.layer_norm(sums, sums.shape[2:], eps=eps).to(update.dtype)
 
 
-def added_and_normed(
-    tokens: Tensor, update: Tensor, scale: Tensor, norm: nn.LayerNorm
-) -> tuple[Tensor, Tensor]:
-    """`added`, and `normed` of that."""
-    if _is_fused([tokens, update], [scale, norm.weight, norm.bias]):
-        sums, out = torch.empty_like(tokens), torch.empty_like(tokens)
-        _launch(tokens, update, scale, sums, norm.weight, norm.bias, norm.eps, out)
-        return sums, out
-    sums = added(tokens, update, scale)
-    return sums, normed(sums, norm)
+def project_three(normed: Tensor, layer: Folded) -> tuple[Tensor, ...]:
+    """The thirds of the layer's output, each (N, T, D): query, key and value from one product."""
+    if fits_row_kernels(normed, normed.dtype):
+        return _ProjectThree.apply(normed, *layer)
+    return _linear(normed, *layer).chunk(3, dim=2)
 
 
-def linear_gelu(tokens: Tensor, linear: nn.Linear) -> Tensor:
-    """cuBLAS applies GELU's tanh form as it writes. That is off by about as much as float16's rounding."""
-    if not _is_fused([tokens], []):
-        return F.gelu(linear(tokens))
-    rows = torch._addmm_activation(
-        linear.bias.half(), tokens.flatten(0, 1), linear.weight.half().T, use_gelu=True
-    )
-    return rows.unflatten(0, tokens.shape[:2])
+def feed_forward(normed: Tensor, first: Folded, second_weight: Tensor) -> Tensor:
+    """Two linear layers round a GELU, without the second's bias.
+
+    The kernels take GELU's tanh form, which cuBLAS applies as it writes. It is off by under 0.0005.
+    """
+    if fits_row_kernels(normed, normed.dtype):
+        return _FeedForward.apply(normed, *first, second_weight)
+    return F.linear(F.gelu(_linear(normed, *first)), second_weight)
 
 
-def _is_fused(halves: list[Tensor], vectors: list[Tensor]) -> bool:
-    tokens = halves[0]
-    return (
-        all(each.dtype == torch.half for each in halves)
-        and all(each.dtype == torch.float32 for each in vectors)
-        and not needs_dispatcher(tokens)
-        and uses_kernels(tokens)
-        and tokens.shape[2] % 8 == 0
-        and tokens.shape[2] <= _WIDEST_FUSED
-        and all(each.is_contiguous() and each.data_ptr() % 16 == 0 for each in (*halves, *vectors))
-    )
+def _linear(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.linear(inputs, weight, bias.to(weight.dtype))
 
 
-def _launch(tokens: Tensor, *others: Tensor | float | None) -> None:
-    launch("add_and_norm", tokens, tokens.shape[:2].numel(), tokens.shape[2], tokens, *others)
+def _weight_grad(output_grad: Tensor, inputs: Tensor) -> Tensor:
+    return output_grad.flatten(0, 1).T @ inputs.flatten(0, 1)
+
+
+class _AddAndNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, update: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        sums, normed = torch.empty_like(tokens), torch.empty_like(update)
+        inverse_stds = bias.new_empty(tokens.shape[:2])
+        is_wide = tokens.dtype == torch.float32
+        launch_on_rows("add_and_norm", update, is_wide, tokens, update, bias, eps, sums, normed, inverse_stds)
+        ctx.save_for_backward(normed, inverse_stds)
+        return sums, normed
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+        normed, inverse_stds = ctx.saved_tensors
+        grads = [*map(dense, output_grads)]
+        results = [torch.empty_like(each) for each in grads]
+        [bias_grad] = launch_summing_rows(
+            "add_and_norm_backward", normed, *grads, normed, inverse_stds, *results
+        )
+        return *results, bias_grad, None
+
+
+class _ProjectThree(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, normed: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(normed, weight)
+        return _linear(normed, weight, bias).chunk(3, dim=2)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+        normed, weight = ctx.saved_tensors
+        grad = normed.new_empty((*normed.shape[:2], len(weight)))
+        [bias_grad] = launch_summing_rows("join_three", grad, *map(dense, output_grads), grad)
+        return (
+            grad @ weight if ctx.needs_input_grad[0] else None,
+            _weight_grad(grad, normed) if ctx.needs_input_grad[1] else None,
+            bias_grad,
+        )
+
+
+class _FeedForward(torch.autograd.Function):
+    """Backward computes the hidden layer again: keeping it would take two fifths of a block's memory."""
+
+    @staticmethod
+    def forward(ctx: Any, normed: Tensor, weight: Tensor, bias: Tensor, second_weight: Tensor) -> Tensor:
+        bias = bias.to(weight.dtype)
+        ctx.save_for_backward(normed, weight, bias, second_weight)
+        hidden = torch._addmm_activation(bias, normed.flatten(0, 1), weight.T, use_gelu=True)
+        return F.linear(hidden.unflatten(0, normed.shape[:2]), second_weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+        normed, weight, bias, second_weight = ctx.saved_tensors
+        hidden, grad = F.linear(normed, weight, bias), output_grad @ second_weight
+        [bias_grad] = launch_summing_rows("gelu_backward", hidden, hidden, grad)  # overwrites both
+        return (
+            grad @ weight if ctx.needs_input_grad[0] else None,
+            _weight_grad(grad, normed) if ctx.needs_input_grad[1] else None,
+            bias_grad,
+            _weight_grad(output_grad, hidden) if ctx.needs_input_grad[3] else None,
+        )
