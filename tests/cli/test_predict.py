@@ -11,9 +11,9 @@ from PIL import Image
 
 import wsseg
 from tests.inference.networks import RESNET, clouds, save_checkpoint, to_pil
-from wsseg import workers
 from wsseg.cli.predict import main
 from wsseg.inference import batches, finishing, folder, images, outputs, processes
+from wsseg.inference import old_workers as workers
 
 CLASSES = ("<b>", "=1+1", 'café "${x}"')
 

@@ -22,9 +22,9 @@ from tests.inference.networks import (
 from wsseg.config.inference import InferenceSettings
 from wsseg.inference import batches
 from wsseg.inference.images import Photo
+from wsseg.inference.old_workers import in_order
 from wsseg.inference.predictor import Predictor
 from wsseg.ops import refine_masks
-from wsseg.workers import in_order
 
 EVERYTHING = {"scales": (0.75, 1, 1.5), "flip": True, "refine": True, "refine_iterations": 2}
 

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from wsseg.inference.batches import Seen
 from wsseg.inference.masks import label_pixels
+from wsseg.inference.old_workers import in_order
 from wsseg.inference.pipeline import Pipeline
 from wsseg.inference.transfers import Download
 from wsseg.inference.views import Shape, resize_photos, shape_of
-from wsseg.workers import in_order
 
 _DOWNLOADS_AHEAD = 64
 _ROUNDING = 1e-4  # by which upsampling may lift a probability

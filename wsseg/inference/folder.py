@@ -12,11 +12,11 @@ from tqdm import tqdm
 
 from wsseg.inference.finishing import Finished
 from wsseg.inference.images import Photo
+from wsseg.inference.old_workers import in_order, pool
 from wsseg.inference.outputs import ImageWriter, Results, Written
 from wsseg.inference.photo_files import PhotoFile
 from wsseg.inference.predictor import Predictor
 from wsseg.inference.processes import Processes
-from wsseg.workers import in_order, pool
 
 _LEAST_PHOTOS_TO_FORK = 256
 _WRITES_AHEAD = 256

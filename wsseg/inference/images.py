@@ -20,8 +20,8 @@ from torch import Tensor
 from wsseg.data import PixelFormat, photo_from_pil, photo_size, read_photo
 from wsseg.data.opening import open_image
 from wsseg.data.photos import photo_from_array
+from wsseg.inference.old_workers import in_order, pool
 from wsseg.inference.views import Shape, shape_of
-from wsseg.workers import in_order, pool
 
 ImageLike = str | os.PathLike[str] | Image.Image | NDArray[Any] | Tensor
 

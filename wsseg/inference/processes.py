@@ -25,10 +25,10 @@ from torch import Tensor
 from wsseg.data import photo_size
 from wsseg.inference.finishing import Finished
 from wsseg.inference.images import Photo, Reader
+from wsseg.inference.old_workers import in_order, serve_parent
 from wsseg.inference.outputs import ImageWriter, Written
 from wsseg.inference.photo_files import PhotoFile
 from wsseg.inference.views import Shape
-from wsseg.workers import in_order, serve_parent
 
 _MAX_PROCESSES = 12  # each takes a while to fork, and more only wait for their parent
 _TASK_FILES = 16  # handing a task over takes the interpreter from the thread that feeds the GPU

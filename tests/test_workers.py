@@ -1,0 +1,105 @@
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import time
+import warnings
+
+import pytest
+import torch
+
+from wsseg.workers import CAN_FORK, Workers, map_ahead
+
+forks = pytest.mark.skipif(not CAN_FORK, reason="forks")
+kinds = pytest.mark.parametrize(
+    "kind",
+    [{"workers": 0}, {"workers": 2}, {"workers": 2, "processes": True}],
+    ids=["none", "threads", "forks"],
+)
+
+
+def is_running(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as stat:
+            return stat.read().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+@kinds
+def test_an_endless_stream_is_mapped_lazily_and_in_order(kind):
+    numbers = itertools.count()
+    results = map_ahead(lambda number: {"x": torch.full((300, 400), number).T}, numbers, **kind)
+    for number, result in enumerate(itertools.islice(results, 7)):
+        assert torch.equal(result["x"], torch.full((400, 300), number))
+    assert next(numbers) == 7 + 2 * kind["workers"]
+
+
+def test_large_items_are_not_begun_ahead():
+    numbers = itertools.count()
+    assert next(map_ahead(str, numbers, 2, size=lambda _: 2**30)) == "0"
+    assert next(numbers) == 1
+
+
+@kinds
+def test_errors_and_warnings_come_through_as_they_are(kind):
+    def work(number):
+        if number == 2:
+            raise FileNotFoundError("no image 2")
+        warnings.warn(f"image {number} is odd", stacklevel=1)
+        return number
+
+    results = map_ahead(work, range(3), **kind)
+    with pytest.warns(UserWarning, match="image . is odd"):
+        assert [next(results), next(results)] == [0, 1]
+    with pytest.raises(FileNotFoundError, match="^no image 2$"):
+        next(results)
+
+
+@forks
+def test_what_cannot_be_pickled_and_a_dead_worker_are_errors():
+    class Local(Exception):
+        pass
+
+    def fail(_):
+        raise Local("mine")
+
+    for work, error, words in (
+        (fail, RuntimeError, "Local: mine"),
+        (lambda _: lambda: 0, Exception, "local object"),
+        (os._exit, ChildProcessError, "died"),
+    ):
+        with pytest.raises(error, match=words):
+            list(map_ahead(work, range(3), 1, processes=True))
+
+
+@forks
+def test_workers_leave_signals_to_the_parent_and_end_with_their_context():
+    def work(seconds):
+        time.sleep(seconds)
+        return os.getpid()
+
+    with Workers(1, forked=[work]) as workers:
+        pid = workers.submit(work, 0).result()
+        assert pid != os.getpid()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            os.kill(pid, number)
+        assert workers.submit(work, 0.01).result() == pid
+        workers.submit(work, 3600)
+    assert not is_running(pid)
+
+
+@forks
+@pytest.mark.parametrize("end", ["os.kill(os.getpid(), 9)", "pass"])
+def test_workers_end_with_their_parent(end):
+    script = (
+        "import os; from wsseg.workers import map_ahead\n"
+        "results = map_ahead(lambda _: os.getpid(), range(99), 1, processes=True)\n"
+        f"print(next(results), flush=True); {end}"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
+    assert done.stderr == b""
+    deadline = time.monotonic() + 10
+    while is_running(int(done.stdout)):
+        assert time.monotonic() < deadline
