@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
+from wsseg.checkpoint import describe
 from wsseg.config.inference import InferenceSettings
-from wsseg.inference.loading import describe
 from wsseg.inference.predictor import Predictor
 from wsseg.models import build_network
 
@@ -97,7 +97,7 @@ def make_checkpoint(spec=RESNET, classes=CLASSES, config=None, **settings):
     network = trained_network(spec)
     return {
         "state_dict": {f"network.{name}": weight.clone() for name, weight in network.state_dict().items()},
-        "wsseg": describe(network, classes, InferenceSettings(**{"size": 64, **settings}), config or {}),
+        "wsseg": describe(network.spec, classes, InferenceSettings(**{"size": 64, **settings}), config or {}),
     }
 
 

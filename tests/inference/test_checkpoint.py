@@ -1,3 +1,4 @@
+import json
 import os
 import socket
 import zipfile
@@ -17,8 +18,9 @@ from tests.inference.networks import (
     save_checkpoint,
     trained_network,
 )
+from wsseg.checkpoint import FORMAT_VERSION, describe, read_checkpoint, write_checkpoint
 from wsseg.config.inference import InferenceSettings
-from wsseg.inference.loading import FORMAT_VERSION, describe, load_predictor, read_checkpoint
+from wsseg.inference.loading import load_predictor, open_checkpoint
 from wsseg.inference.predictor import Predictor
 from wsseg.models import create_network
 
@@ -65,13 +67,13 @@ def test_a_users_backbone_is_asked_for_and_filled():
     network = create_network({"head_channels": 32}, 3, backbone())
     weights = {f"network.{name}": weight for name, weight in network.state_dict().items()}
     settings = InferenceSettings(64)
-    torch.save({"state_dict": weights, "wsseg": describe(network, CLASSES, settings, {})}, "own.ckpt")
+    torch.save({"state_dict": weights, "wsseg": describe(network.spec, CLASSES, settings, {})}, "own.ckpt")
     with pytest.raises(ValueError, match="own.ckpt cannot be opened.*backbone=MyNet"):
-        read_checkpoint("own.ckpt")
+        open_checkpoint("own.ckpt")
     with pytest.raises(ValueError, match="cannot be opened.*shape"):
-        read_checkpoint("own.ckpt", backbone(16))
+        open_checkpoint("own.ckpt", backbone(16))
     fresh, photos = backbone(), [clouds(40, 60)]
-    loaded = load_predictor(read_checkpoint("own.ckpt", fresh), "cpu", backbone=fresh)
+    loaded = load_predictor(open_checkpoint("own.ckpt", fresh), "cpu", backbone=fresh)
     torch.testing.assert_close(loaded.maps(photos), Predictor(network, CLASSES, settings).maps(photos))
 
 
@@ -80,7 +82,7 @@ def test_settings_and_device_can_be_chosen_and_are_checked():
     assert wsseg.load("model.ckpt", refine=False, scales=[1, 2]).settings == InferenceSettings(
         64, (1, 2), True
     )
-    with pytest.raises(ValueError, match="Unknown setting 'flips'"):
+    with pytest.raises(ValueError, match="Unknown key 'flips'"):
         wsseg.load("model.ckpt", flips=True)
     for device in ("tpu", "meta", "cuda:99"):
         with pytest.raises(ValueError, match=f"device.*{device}"):
@@ -90,7 +92,7 @@ def test_settings_and_device_can_be_chosen_and_are_checked():
 def test_only_plain_values_are_written():
     for value in (Path("data"), np.float32(1), print):
         with pytest.raises(TypeError):
-            describe(trained_network(RESNET), CLASSES, InferenceSettings(64), {"data": {"root": value}})
+            describe(RESNET, CLASSES, InferenceSettings(64), {"data": {"root": value}})
 
 
 @pytest.mark.parametrize("kept", [0, 1e-5, 0.5, 0.9999])
@@ -151,6 +153,21 @@ def test_interpolations_and_targets_stay_text():
     assert not Path("made").exists()
 
 
+def test_paths_are_absolute_only_beside_the_runs_config():
+    near, far = Path("images").absolute(), Path(os.devnull).with_name("secret") / "masks"
+    config = {"data": {"root": str(near), "train_masks": [str(far)], "tag_separator": "/", "tag": "/m/01g"}}
+    Path("run/checkpoints").mkdir(parents=True)
+    Path("run/config.yaml").write_text(json.dumps(config))
+    save_checkpoint("run/checkpoints/last.ckpt", config=config)
+    assert read_checkpoint("run")["wsseg"]["config"] == config
+
+    write_checkpoint(Path("sent.ckpt"), read_checkpoint("run"))
+    for path in (Path("sent.ckpt"), Path("run/checkpoints/last.ckpt")):
+        assert os.getcwdb() not in path.read_bytes() and b"secret" not in path.read_bytes()
+    sent = read_checkpoint("sent.ckpt")["wsseg"]["config"]["data"]
+    assert sent == config["data"] | {"root": "images", "train_masks": [".../masks"]}
+
+
 def nested_in_itself():
     values = []
     values += [values, values]
@@ -167,6 +184,8 @@ def nested_in_itself():
         {"classes": [str(number) for number in range(255)]},
         {"inference": {"size": 10**6}},
         {"inference": None},
+        {"presence": {"rules": [[1.0] * 4], "fitted_on": ""}},
+        {"presence": {"rules": [[1.0], None, None], "fitted_on": ""}},
         {"config": {"tensor": torch.ones(1)}},
         {"config": nested_in_itself()},
         {"network": {}},

@@ -1,5 +1,6 @@
 """Checkpoints of every format that was ever released must go on loading, predicting and resuming."""
 
+import copy
 from pathlib import Path
 
 import numpy as np
@@ -8,13 +9,16 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 import wsseg
+from wsseg.checkpoint import FORMAT_VERSION, migrate, read_checkpoint
 from wsseg.cli import train
-from wsseg.inference.loading import FORMAT_VERSION, load_network, read_checkpoint
+from wsseg.inference.loading import load_network
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
 def sample(request):
     path = Path(__file__).parent / "samples" / f"format_{request.param}.ckpt"
+    if request.param == FORMAT_VERSION and not path.exists():
+        pytest.skip("today's format gets its sample when it is released")
     assert torch.load(path, weights_only=True)["wsseg"]["format_version"] == request.param
     assert path.stat().st_size < 400_000
     return path
@@ -29,6 +33,14 @@ def test_a_stored_checkpoint_predicts_its_stored_result(sample):
     np.testing.assert_allclose([prediction.tags[name] for name in model.classes], stored["tags"], atol=1e-4)
     [(maps, _)] = model.maps([torch.from_numpy(stored["photo"])])
     np.testing.assert_allclose(maps, stored["maps"], atol=2e-3)
+
+
+def test_a_stored_checkpoint_is_migrated_once_and_tells_its_format(sample):
+    checkpoint = read_checkpoint(sample)
+    description = copy.deepcopy(checkpoint["wsseg"])
+    migrate(checkpoint)
+    assert checkpoint["wsseg"] == description and description["format_version"] == FORMAT_VERSION
+    assert sample.stem == f"format_{checkpoint['written_format']}"
 
 
 def test_a_stored_checkpoint_resumes(sample):

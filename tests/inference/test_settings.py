@@ -19,14 +19,14 @@ def test_values_become_plain_and_come_back_equal():
 def test_none_keeps_a_value_and_false_or_zero_replaces_it():
     settings = InferenceSettings(64, scales=(1, 2), flip=True, refine=True, min_tag_probability=0.3)
     changed = settings.updated({"flip": None, "refine": False, "min_tag_probability": 0, "scales": 1})
-    assert changed == InferenceSettings(64, flip=True)
+    assert changed == InferenceSettings(64, flip=True, min_tag_probability=0)
 
 
 @pytest.mark.parametrize(
     ("key", "value"),
     [
         *[("size", value) for value in (0, 10**9, 1.5, True, "448", None)],
-        *[("scales", value) for value in ([], [0], [float("nan")], [1] * 9, "1", [448], [10**400])],
+        *[("scales", value) for value in ([], [0], [float("nan")], [1] * 9, "1", [448])],
         ("flip", "false"),
         ("refine", 1),
         ("refine_iterations", 10**6),

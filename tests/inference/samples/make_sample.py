@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 import wsseg
+from wsseg.checkpoint import FORMAT_VERSION, read_checkpoint
 from wsseg.cli import train
 from wsseg.data import open_dataset
-from wsseg.inference.loading import FORMAT_VERSION, read_checkpoint
 
 # A two-layer DINOv2, since the smallest ResNet with its optimiser's state takes a megabyte.
 OVERRIDES = """
