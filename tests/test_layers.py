@@ -8,7 +8,7 @@ import pytest
 
 PACKAGE = Path(__file__).resolve().parents[1] / "wsseg"
 LAYERS = ["cli", "labelling", "training", "evaluation", "export", "inference", "method", "models"]
-LAYERS += ["nn", "ops", "data", "metrics", "checkpoint", "config", "workers", "files"]
+LAYERS += ["nn", "ops", "data", "metrics", "checkpoint", "config", "workers", "files", "progress"]
 FRAMEWORKS = {
     "hydra": {"cli"},
     "omegaconf": {"cli"},
