@@ -11,7 +11,7 @@ constexpr int kThreads = 256;
 constexpr int kInFlight = 4;  // Loads that a thread starts before it uses the first.
 enum { kPositiveSum, kNegativeSum, kPositives, kNegatives, kTallies };
 
-// Memory as runs in which `channels` planes alternate: a run is one plane, or in channels_last one photo.
+// Memory as runs in which `channels` planes alternate: a run is one plane, or in channels_last one image.
 // A block takes one chunk of a run, in steps of `span` elements. The span is a multiple of the channels, so
 // each of a thread's lanes stays with one plane.
 struct Runs {

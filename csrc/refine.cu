@@ -1,6 +1,6 @@
 // Mask refinement. wsseg/ops/refine.py says what it computes.
 // The planes in use are packed in groups of four, so that one load serves four sums. A thread keeps its
-// pixel's weights in registers for all of a photo's groups, and the L1 cache holds its tile's neighbours.
+// pixel's weights in registers for all of an image's groups, and the L1 cache holds its tile's neighbours.
 // Photos whose threads all fit on the GPU at once keep the weights there through every iteration too.
 #include <cooperative_groups.h>
 
@@ -22,12 +22,12 @@ struct Problem {
   int dilations[kMostDilations];
 };
 
-// A photo's row of the scratch table: how many planes are in use, its planes with those first, and their flags.
+// An image's row of the scratch table: how many planes are in use, its planes with those first, and their flags.
 struct Order {
   int* row;
   int planes;
-  __host__ __device__ Order(int* table, int64_t photo, int planes)
-      : row(table + photo * (2 * planes + 1)), planes(planes) {}
+  __host__ __device__ Order(int* table, int64_t sample, int planes)
+      : row(table + sample * (2 * planes + 1)), planes(planes) {}
   __device__ int& used() const { return row[0]; }
   __device__ int& plane_in(int slot) const { return row[1 + slot]; }
   __device__ int& in_use(int plane) const { return row[1 + planes + plane]; }
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(1024) find_planes_in_use(Problem problem, cons
   if (threadIdx.x == 0) order.in_use(blockIdx.x % problem.planes) = found;
 }
 
-// A warp for each photo.
+// A warp for each image.
 __global__ void order_planes(int planes, int* table) {
   const Order order(table, blockIdx.x, planes);
   int used = 0;
@@ -71,13 +71,13 @@ __global__ void __launch_bounds__(kThreads)
     repack(Problem problem, int* table, std::conditional_t<kPack, const T, T>* __restrict__ masks,
            Acc<T>* __restrict__ packed) {
   const unsigned chunks = (problem.pixels + kThreads - 1) / kThreads;
-  const int64_t photo = blockIdx.x / chunks;
+  const int64_t sample = blockIdx.x / chunks;
   const int pixel = blockIdx.x % chunks * kThreads + threadIdx.x;
   if (pixel >= problem.pixels) return;
-  const Order order(table, photo, problem.planes);
+  const Order order(table, sample, problem.planes);
   const int used = order.used();
-  masks += photo * problem.planes * problem.pixels + pixel;
-  packed += photo * problem.groups * problem.pixels * kGroup;
+  masks += sample * problem.planes * problem.pixels + pixel;
+  packed += sample * problem.groups * problem.pixels * kGroup;
   for (int first = blockIdx.y * kGroup; first < (kPack ? used : problem.planes); first += gridDim.y * kGroup) {
     const bool is_tail = first + 1 == used;
     Acc<T>* group = packed + int64_t(first) * problem.pixels + (is_tail ? pixel : pixel * kGroup);
@@ -95,15 +95,15 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// This thread's pixel, in a tile counted over all photos. kDilations is their count, or 0 if only the problem has it.
+// This thread's pixel, in a tile counted over all images. kDilations is their count, or 0 if only the problem has it.
 template <int kDilations>
 struct Pixel {
   static constexpr int kMostNeighbours = 8 * (kDilations ? kDilations : kMostDilations);
   const Problem& problem;
-  int64_t photo;
+  int64_t sample;
   int x, y;
 
-  __device__ Pixel(const Problem& problem, unsigned index) : problem(problem), photo(index / problem.tiles) {
+  __device__ Pixel(const Problem& problem, unsigned index) : problem(problem), sample(index / problem.tiles) {
     const int tile = index % problem.tiles;
     x = tile % problem.tiles_across * kTileWidth + threadIdx.x;
     y = tile / problem.tiles_across * kTileHeight + threadIdx.y;
@@ -141,7 +141,7 @@ struct Pixel {
 template <typename A, int kDilations>
 __device__ __forceinline__ void weigh(const Pixel<kDilations>& pixel, const A* __restrict__ image, A* weights) {
   const int count = pixel.neighbours(), pixels = pixel.problem.pixels;
-  image += pixel.photo * 3 * pixels;
+  image += pixel.sample * 3 * pixels;
   A sharpness[3];
 #pragma unroll 1
   for (int colour = 0; colour < 3; ++colour) {
@@ -172,7 +172,7 @@ __device__ __forceinline__ void weigh(const Pixel<kDilations>& pixel, const A* _
   pixel.for_neighbours([&](int n) { weights[n] *= share; });
 }
 
-// One iteration for one pixel, whose photo starts at `group` in `in` and `out`.
+// One iteration for one pixel, whose image starts at `group` in `in` and `out`.
 template <typename A, int kDilations>
 __device__ __forceinline__ void average(const Pixel<kDilations>& pixel, int group, int used, const A* weights,
                                         const Vec<A, kGroup>* in, Vec<A, kGroup>* out) {
@@ -206,10 +206,10 @@ __global__ void __launch_bounds__(kTileThreads, kTilesAtOnce)
     weigh_neighbours(const __grid_constant__ Problem problem, int* table, const A* __restrict__ image,
                      A* __restrict__ all_weights) {
   const Pixel<kDilations> pixel(problem, blockIdx.x);
-  if (!pixel.inside() || Order(table, pixel.photo, problem.planes).used() == 0) return;
+  if (!pixel.inside() || Order(table, pixel.sample, problem.planes).used() == 0) return;
   A weights[pixel.kMostNeighbours];
   weigh(pixel, image, weights);
-  all_weights += pixel.photo * pixel.neighbours() * problem.pixels + pixel.offset();
+  all_weights += pixel.sample * pixel.neighbours() * problem.pixels + pixel.offset();
   pixel.for_neighbours([&](int n) { all_weights[int64_t(n) * problem.pixels] = weights[n]; });
 }
 
@@ -219,41 +219,41 @@ __global__ void __launch_bounds__(kTileThreads, kTilesAtOnce)
                        const Vec<A, kGroup>* __restrict__ in, Vec<A, kGroup>* __restrict__ out) {
   // Iterations take turns in direction, so that each starts on the weights that the last left in the L2 cache.
   const Pixel<kDilations> pixel(problem, in < out ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-  const int used = Order(table, pixel.photo, problem.planes).used();
+  const int used = Order(table, pixel.sample, problem.planes).used();
   if (!pixel.inside() || used == 0) return;
   A weights[pixel.kMostNeighbours];
-  all_weights += pixel.photo * pixel.neighbours() * problem.pixels + pixel.offset();
+  all_weights += pixel.sample * pixel.neighbours() * problem.pixels + pixel.offset();
   pixel.for_neighbours([&](int n) { weights[n] = all_weights[int64_t(n) * problem.pixels]; });
-  const int64_t start = pixel.photo * problem.groups * problem.pixels;
+  const int64_t start = pixel.sample * problem.groups * problem.pixels;
   average(pixel, 0, used, weights, in + start, out + start);
 }
 
-// Both kernels above in one, for a few photos. A block has a tile for each z, so that neighbours share its cache.
+// Both kernels above in one, for a few images. A block has a tile for each z, so that neighbours share its cache.
 __global__ void __launch_bounds__(kTileThreads * kMostHeldTiles)
     refine_with_held_weights(const __grid_constant__ Problem problem, int* table, const float* __restrict__ image,
-                             int photos, int iterations, Vec<float, kGroup>* even, Vec<float, kGroup>* odd) {
+                             int samples, int iterations, Vec<float, kGroup>* even, Vec<float, kGroup>* odd) {
   const Pixel<kUsualDilations> pixel(problem, blockIdx.x * blockDim.z + threadIdx.z);
-  const int used = pixel.photo < photos && pixel.inside() ? Order(table, pixel.photo, problem.planes).used() : 0;
+  const int used = pixel.sample < samples && pixel.inside() ? Order(table, pixel.sample, problem.planes).used() : 0;
   float weights[pixel.kMostNeighbours];
   if (used) weigh(pixel, image, weights);
 #pragma unroll 1
   for (int i = 0; i < iterations; ++i) {
     if (i) cooperative_groups::this_grid().sync();
-    average(pixel, int(pixel.photo) * problem.groups, used, weights, i % 2 ? odd : even, i % 2 ? even : odd);
+    average(pixel, int(pixel.sample) * problem.groups, used, weights, i % 2 ? odd : even, i % 2 ? even : odd);
   }
 }
 
-// How many photos that kernel can take at once. It counts their packed groups in an int.
-int photos_held(const Problem& problem) {
+// How many images that kernel can take at once. It counts their packed groups in an int.
+int samples_held(const Problem& problem) {
   const int blocks = device_attribute(cudaDevAttrCooperativeLaunch) ? multiprocessor_count() : 0;
   return std::min(blocks * kMostHeldTiles / problem.tiles, (1 << 30) / problem.groups / problem.pixels);
 }
 
-void refine_in_batches(cudaStream_t stream, const Problem& problem, int* table, const float* image, int64_t photos,
+void refine_in_batches(cudaStream_t stream, const Problem& problem, int* table, const float* image, int64_t samples,
                        int iterations, void* const* copies) {
-  const int64_t batch = ceil_div(photos, ceil_div(photos, photos_held(problem)));
-  for (int64_t first = 0; first < photos; first += batch) {
-    const int count = std::min(batch, photos - first), tiles = count * problem.tiles;
+  const int64_t batch = ceil_div(samples, ceil_div(samples, samples_held(problem)));
+  for (int64_t first = 0; first < samples; first += batch) {
+    const int count = std::min(batch, samples - first), tiles = count * problem.tiles;
     const dim3 block(kTileWidth, kTileHeight, ceil_div(tiles, multiprocessor_count()));
     const auto part = [&](void* copy) {
       return static_cast<Vec<float, kGroup>*>(copy) + first * problem.groups * problem.pixels;
@@ -265,30 +265,30 @@ void refine_in_batches(cudaStream_t stream, const Problem& problem, int* table, 
 }
 
 // `dilations` is on the host. `packed` has room for two copies, which take turns as input and output.
-void refine_masks(cudaStream_t stream, const void* image, const void* masks, Dtype dtype, int64_t photos,
+void refine_masks(cudaStream_t stream, const void* image, const void* masks, Dtype dtype, int64_t samples,
                   int planes, int height, int width, int iterations, const int* dilations, int dilation_count,
                   int* table, void* weights, void* packed, void* refined) {
   const int groups = ceil_div(planes, kGroup), pixels = height * width;
   const int across = ceil_div(width, kTileWidth), tiles = across * ceil_div(height, kTileHeight);
   Problem problem{planes, groups, height, width, pixels, across, tiles, dilation_count, {}};
   std::copy_n(dilations, dilation_count, problem.dilations);
-  const dim3 tile(kTileWidth, kTileHeight), chunks(photos * ceil_div(pixels, kThreads), std::min(groups, 2));
+  const dim3 tile(kTileWidth, kTileHeight), chunks(samples * ceil_div(pixels, kThreads), std::min(groups, 2));
   dispatch(dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     using A = Acc<T>;
-    void* const copies[] = {packed, static_cast<A*>(packed) + photos * groups * pixels * kGroup};
-    launch(find_planes_in_use<T>, photos * planes, pixels > 16384 ? 1024 : 256, 0, stream, problem, masks, table);
-    launch(order_planes, photos, kWarp, 0, stream, planes, table);
+    void* const copies[] = {packed, static_cast<A*>(packed) + samples * groups * pixels * kGroup};
+    launch(find_planes_in_use<T>, samples * planes, pixels > 16384 ? 1024 : 256, 0, stream, problem, masks, table);
+    launch(order_planes, samples, kWarp, 0, stream, planes, table);
     launch(repack<T, true>, chunks, kThreads, 0, stream, problem, table, masks, copies[0]);
     const bool is_usual = dilation_count == kUsualDilations && sizeof(A) == 4;
-    if (is_usual && photos_held(problem)) {
-      refine_in_batches(stream, problem, table, static_cast<const float*>(image), photos, iterations, copies);
+    if (is_usual && samples_held(problem)) {
+      refine_in_batches(stream, problem, table, static_cast<const float*>(image), samples, iterations, copies);
     } else {
       dispatch(is_usual, [&](auto usual) {
         constexpr int kDilations = decltype(usual)::value && sizeof(A) == 4 ? kUsualDilations : 0;
-        launch(weigh_neighbours<A, kDilations>, photos * tiles, tile, 0, stream, problem, table, image, weights);
+        launch(weigh_neighbours<A, kDilations>, samples * tiles, tile, 0, stream, problem, table, image, weights);
         for (int i = 0; i < iterations; ++i) {
-          launch(average_neighbours<A, kDilations>, photos * tiles, tile, 0, stream, problem, table, weights,
+          launch(average_neighbours<A, kDilations>, samples * tiles, tile, 0, stream, problem, table, weights,
                  copies[i % 2], copies[1 - i % 2]);
         }
       });

@@ -14,19 +14,19 @@ constexpr int kChunk = kThreads * kLanes * kInFlight;
 struct Table {
   const void* data;
   Dtype dtype;
-  int64_t photo_stride, class_stride;
+  int64_t image_stride, class_stride;
   double threshold;
 
-  Table(const void* data, Dtype dtype, int64_t photo_stride, int64_t class_stride, double exact)
-      : data(data), dtype(dtype), photo_stride(photo_stride), class_stride(class_stride) {
+  Table(const void* data, Dtype dtype, int64_t image_stride, int64_t class_stride, double exact)
+      : data(data), dtype(dtype), image_stride(image_stride), class_stride(class_stride) {
     dispatch(dtype, [&](auto type) {
       using T = typename decltype(type)::type;
       threshold = Acc<T>(T(exact));
     });
   }
 
-  __device__ double at(int64_t photo, int64_t channel) const {
-    const int64_t i = photo * photo_stride + channel * class_stride;
+  __device__ double at(int64_t image, int64_t channel) const {
+    const int64_t i = image * image_stride + channel * class_stride;
     if (dtype == Dtype::float32) return static_cast<const float*>(data)[i];
     if (dtype == Dtype::float16) return float(static_cast<const __half*>(data)[i]);
     if (dtype == Dtype::bfloat16) return float(static_cast<const __nv_bfloat16*>(data)[i]);
@@ -42,7 +42,7 @@ struct Shape {
 // An (N, C, H, W) input. `wide` says that each plane is dense and aligned, as the output's planes then are.
 struct Planes {
   const void* data;
-  int64_t photo_stride, class_stride, row_stride, column_stride;
+  int64_t image_stride, class_stride, row_stride, column_stride;
   bool wide;
 };
 
@@ -53,9 +53,9 @@ __device__ __forceinline__ Out map_value(In value) {
 }
 
 template <bool kSigmoid, typename In, typename Out>
-__device__ __forceinline__ void copy_chunk(const Planes& planes, const Shape& shape, int64_t photo,
+__device__ __forceinline__ void copy_chunk(const Planes& planes, const Shape& shape, int64_t image,
                                            int64_t channel, int64_t start, Out* __restrict__ out) {
-  const In* in = static_cast<const In*>(planes.data) + photo * planes.photo_stride + channel * planes.class_stride;
+  const In* in = static_cast<const In*>(planes.data) + image * planes.image_stride + channel * planes.class_stride;
   const int size = int(min(int64_t(kChunk), shape.pixels - start));
   if (size <= 0) return;
   if (planes.wide) {
@@ -88,15 +88,15 @@ __global__ void __launch_bounds__(kThreads)
     switch_planes(Shape shape, Planes seeds, Planes logits, Table loss, Table labels, Table scores,
                   Seed* __restrict__ maps, bool* __restrict__ switched) {
   const unsigned plane = blockIdx.x / shape.chunks, chunk = blockIdx.x % shape.chunks;
-  const unsigned photo = plane / shape.classes, channel = plane % shape.classes;
+  const unsigned image = plane / shape.classes, channel = plane % shape.classes;
   // Each comparison is false for a NaN. `&` lets the three loads start together.
-  const bool switches = (labels.at(photo, channel) >= labels.threshold) &
-                        (scores.at(photo, channel) >= scores.threshold) &
-                        (loss.at(photo, channel) <= loss.threshold);
+  const bool switches = (labels.at(image, channel) >= labels.threshold) &
+                        (scores.at(image, channel) >= scores.threshold) &
+                        (loss.at(image, channel) <= loss.threshold);
   if (chunk == 0 && threadIdx.x == 0) switched[plane] = switches;
   Seed* out = maps + plane * shape.pixels;
-  if (switches) copy_chunk<true, Logit>(logits, shape, photo, channel, int64_t(chunk) * kChunk, out);
-  else copy_chunk<false, Seed>(seeds, shape, photo, channel, int64_t(chunk) * kChunk, out);
+  if (switches) copy_chunk<true, Logit>(logits, shape, image, channel, int64_t(chunk) * kChunk, out);
+  else copy_chunk<false, Seed>(seeds, shape, image, channel, int64_t(chunk) * kChunk, out);
 }
 
 // Each input comes as its address, dtype and strides.
@@ -106,7 +106,7 @@ void cpg_switch(cudaStream_t stream,
                 const void* loss, Dtype loss_dtype, int64_t loss_n, int64_t loss_c,
                 const void* labels, Dtype label_dtype, int64_t label_n, int64_t label_c,
                 const void* scores, Dtype score_dtype, int64_t score_n, int64_t score_c,
-                int64_t photos, int64_t classes, int64_t height, int64_t width, double tau, double min_loss,
+                int64_t images, int64_t classes, int64_t height, int64_t width, double tau, double min_loss,
                 void* maps, bool* switched) {
   const int64_t pixels = height * width;
   const Shape shape{unsigned(classes), unsigned(std::max<int64_t>(1, ceil_div(pixels, kChunk))), width, pixels};
@@ -116,7 +116,7 @@ void cpg_switch(cudaStream_t stream,
   dispatch(seed_dtype, [&](auto seed) {
     dispatch(logit_dtype, [&](auto logit) {
       launch(switch_planes<typename decltype(seed)::type, typename decltype(logit)::type>,
-             photos * classes * shape.chunks, kThreads, 0, stream, shape,
+             images * classes * shape.chunks, kThreads, 0, stream, shape,
              planes(seeds, seed_n, seed_c, seed_h, seed_w), planes(logits, logit_n, logit_c, logit_h, logit_w),
              Table(loss, loss_dtype, loss_n, loss_c, min_loss), Table(labels, label_dtype, label_n, label_c, 0.5),
              Table(scores, score_dtype, score_n, score_c, tau), maps, switched);

@@ -6,7 +6,8 @@ import pytest
 import torch
 import torchvision
 
-from wsseg.models import build_network, dinov2
+from wsseg.models import build_network
+from wsseg.models.backbones import dinov2
 from wsseg.models.heads import TagHead
 from wsseg.nn import InPlaceABN
 
@@ -26,10 +27,10 @@ SPECS = [
 def test_a_backbone_gives_what_it_declares_and_every_weight_learns(spec):
     network = build_network({**spec, "head_channels": 16}, 3)
     backbone, stride = network.backbone, network.size_multiple
-    photos = torch.rand(2, 3, 2 * stride, 3 * stride)
+    images = torch.rand(2, 3, 2 * stride, 3 * stride)
 
-    features = network.encode(photos)
-    masks, tags = network(photos)
+    features = network.encode(images)
+    masks, tags = network(images)
     (masks.square().mean() + tags.sum()).backward()
 
     assert stride == spec.get("stride", 14 if "vit" in spec else 16)
@@ -46,11 +47,11 @@ def test_the_resnet_is_torchvisions_with_dilation_in_place_of_stride():
     theirs = torchvision.models.resnet50(replace_stride_with_dilation=[False, False, True]).eval()
     ours = build_network({"name": "resnet50"}, 1).backbone.eval()
     ours.load_state_dict(theirs.state_dict(), strict=False)
-    photos = torch.randn(1, 3, 64, 48)
+    images = torch.randn(1, 3, 64, 48)
 
-    expected = torch.nn.Sequential(*list(theirs.children())[:-2])(photos)
+    expected = torch.nn.Sequential(*list(theirs.children())[:-2])(images)
 
-    torch.testing.assert_close(ours(photos).deep, expected, rtol=1e-4, atol=1e-3)
+    torch.testing.assert_close(ours(images).deep, expected, rtol=1e-4, atol=1e-3)
 
 
 def head_of_one_class(pooling, top_percent=1):

@@ -36,23 +36,23 @@ def small_resnet(block=Bottleneck, tiny_scales=True):
     return as_if_pretrained(model, tiny_scales)
 
 
-def step(model, photos):
-    photos = photos.clone().requires_grad_()
+def step(model, images):
+    images = images.clone().requires_grad_()
     model.zero_grad()
-    logits = model(photos)
+    logits = model(images)
     logits.float().square().sum().backward()
     grads = {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
-    return {"logits": logits, "photos": photos.grad, **grads, **dict(model.named_buffers())}
+    return {"logits": logits, "images": images.grad, **grads, **dict(model.named_buffers())}
 
 
-def assert_same_step(ours, plain, photos, tolerance=1e-9):
-    got, expected = step(ours, photos), step(plain, photos)
+def assert_same_step(ours, plain, images, tolerance=1e-9):
+    got, expected = step(ours, images), step(plain, images)
     assert [name.removeprefix("_orig_mod.") for name in got] == list(expected)
     for name, each in zip(expected, got.values(), strict=True):
         assert_near(each, expected[name], tolerance, name)
 
 
-def photos_on(device, dtype=torch.float64):
+def images_on(device, dtype=torch.float64):
     return torch.randn(3, 3, 34, 30, dtype=dtype, device=device)
 
 
@@ -64,11 +64,11 @@ def test_converted_and_reverted_resnets_equal_the_original(device, block, recomp
     ours = convert_batchnorm(copy.deepcopy(plain), recompute=recompute)
     assert not any(isinstance(layer, nn.BatchNorm2d | nn.ReLU) for layer in ours.modules())
     assert list(ours.state_dict()) == list(plain.state_dict())
-    photos = photos_on(device).contiguous(memory_format=memory_format)
-    assert_same_step(ours, plain, photos)
-    assert_same_step(ours.eval(), plain.eval(), photos)
+    images = images_on(device).contiguous(memory_format=memory_format)
+    assert_same_step(ours, plain, images)
+    assert_same_step(ours.eval(), plain.eval(), images)
     assert repr(revert_batchnorm(ours)) == repr(plain)
-    assert_same_step(ours, plain, photos)
+    assert_same_step(ours, plain, images)
 
 
 def test_resnet50_equals_the_original_in_under_half_the_memory():
@@ -77,30 +77,30 @@ def test_resnet50_equals_the_original_in_under_half_the_memory():
         ResNet(Bottleneck, [3, 4, 6, 3], replace_stride_with_dilation=[False, False, True])
     )
     ours = convert_batchnorm(copy.deepcopy(plain.eval()), recompute=True)
-    photos = torch.randn(1, 3, 32, 32)
-    assert_same_step(ours, plain, photos, 1e-3)
-    assert saved_bytes(lambda: ours(photos))[0] < 0.5 * saved_bytes(lambda: plain(photos))[0]
+    images = torch.randn(1, 3, 32, 32)
+    assert_same_step(ours, plain, images, 1e-3)
+    assert saved_bytes(lambda: ours(images))[0] < 0.5 * saved_bytes(lambda: plain(images))[0]
 
 
 def test_autocast_is_as_close_to_float32_as_plain_layers_are(device):
     full = small_resnet().to(device, memory_format=torch.channels_last)
     plain, ours = copy.deepcopy(full), convert_batchnorm(copy.deepcopy(full), recompute=True)
-    photos = photos_on(device, torch.float32).contiguous(memory_format=torch.channels_last)
-    expected = step(full, photos)
+    images = images_on(device, torch.float32).contiguous(memory_format=torch.channels_last)
+    expected = step(full, images)
     with torch.autocast(device.type, torch.bfloat16):
-        results = [step(model, photos) for model in (ours, plain)]
+        results = [step(model, images) for model in (ours, plain)]
     errors = [sum((result[name] - expected[name]).float().norm() for name in expected) for result in results]
     assert results[0]["logits"].dtype == torch.bfloat16 and errors[0] < 1.5 * errors[1]
 
 
-def test_gradient_seeds_run_backward_twice_to_the_photo_alone(device):
+def test_gradient_seeds_run_backward_twice_to_the_image_alone(device):
     plain = small_resnet().to(device, torch.float64).eval().requires_grad_(False)
     ours = convert_batchnorm(copy.deepcopy(plain), recompute=True)
-    photos = photos_on(device).requires_grad_()
-    logits = ours(photos), plain(photos)
+    images = images_on(device).requires_grad_()
+    logits = ours(images), plain(images)
     for index in (0, 1):
         got, expected = (
-            torch.autograd.grad(each[:, index].sum(), photos, retain_graph=True)[0] for each in logits
+            torch.autograd.grad(each[:, index].sum(), images, retain_graph=True)[0] for each in logits
         )
         assert_near(got, expected, 1e-9)
 
@@ -110,13 +110,13 @@ def test_partly_frozen_models(frozen):
     plain = small_resnet().double()
     for name, parameter in plain.named_parameters():
         parameter.requires_grad_(frozen not in name)
-    assert_same_step(convert_batchnorm(copy.deepcopy(plain), recompute=True), plain, photos_on("cpu"))
+    assert_same_step(convert_batchnorm(copy.deepcopy(plain), recompute=True), plain, images_on("cpu"))
 
 
 def test_the_stem_can_be_called_piece_by_piece():
     plain = small_resnet().double()
-    ours, photos = convert_batchnorm(copy.deepcopy(plain)), photos_on("cpu")
-    got, expected = (model.relu(model.bn1(model.conv1(photos))) for model in (ours, plain))
+    ours, images = convert_batchnorm(copy.deepcopy(plain)), images_on("cpu")
+    got, expected = (model.relu(model.bn1(model.conv1(images))) for model in (ours, plain))
     assert_near(got, expected, 1e-9)
     assert_near(ours.maxpool(got), plain.maxpool(expected), 1e-9)
 
@@ -125,17 +125,17 @@ def test_hooks_inside_a_block_still_fire():
     plain = small_resnet().double()
     ours, seen = convert_batchnorm(copy.deepcopy(plain)), []
     ours.layer1.conv2.register_forward_hook(lambda _layer, _inputs, out: seen.append(out.shape))
-    assert_same_step(ours, plain, photos_on("cpu"))
+    assert_same_step(ours, plain, images_on("cpu"))
     assert seen == [(3, 8, 5, 4)]
 
 
 def test_a_hook_on_a_blocks_relu_sees_the_same_outputs_and_gradients():
     plain = small_resnet().double()
-    ours, photos, seen = convert_batchnorm(copy.deepcopy(plain)), photos_on("cpu"), []
+    ours, images, seen = convert_batchnorm(copy.deepcopy(plain)), images_on("cpu"), []
     for model in (ours, plain):
         outputs = []
         model.layer2.relu.register_forward_hook(lambda _layer, _inputs, out, to=outputs: to.append(out))
-        gradients = torch.autograd.grad(model(photos).square().sum(), outputs)
+        gradients = torch.autograd.grad(model(images).square().sum(), outputs)
         seen.append([*outputs, *gradients])
     assert len(seen[0]) == 6
     for got, expected in zip(*seen, strict=True):
@@ -158,21 +158,21 @@ def with_a_head():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_points_to_revert_and_works_after_it():
-    model, photos = with_a_head(), photos_on("cpu", torch.float32)
-    expected = model(photos)
+    model, images = with_a_head(), images_on("cpu", torch.float32)
+    expected = model(images)
     with pytest.raises(RuntimeError, match="revert_batchnorm"):
         torch.jit.script(model)
-    assert_near(torch.jit.script(revert_batchnorm(model))(photos), expected, 1e-5)
+    assert_near(torch.jit.script(revert_batchnorm(model))(images), expected, 1e-5)
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_a_converted_model_exports_to_onnx(dynamo):
     runtime = pytest.importorskip("onnxruntime")
-    model, photos = with_a_head(), photos_on("cpu", torch.float32)
-    torch.onnx.export(model, (photos,), "model.onnx", input_names=["x"], dynamo=dynamo)
-    (got,) = runtime.InferenceSession("model.onnx").run(None, {"x": photos.numpy()})
-    assert_near(torch.from_numpy(got), model(photos), 1e-5)
+    model, images = with_a_head(), images_on("cpu", torch.float32)
+    torch.onnx.export(model, (images,), "model.onnx", input_names=["x"], dynamo=dynamo)
+    (got,) = runtime.InferenceSession("model.onnx").run(None, {"x": images.numpy()})
+    assert_near(torch.from_numpy(got), model(images), 1e-5)
 
 
 def test_leaky_conversion_overwrites_and_reverts_to_leaky_layers(device):
@@ -182,7 +182,7 @@ def test_leaky_conversion_overwrites_and_reverts_to_leaky_layers(device):
     assert not any(layer.exact for layer in ours.modules() if isinstance(layer, InPlaceABN))
     plain = revert_batchnorm(copy.deepcopy(ours))
     assert type(plain.relu) is type(plain.layer1.relu) is nn.LeakyReLU
-    assert_same_step(ours, plain, photos_on(device))
+    assert_same_step(ours, plain, images_on(device))
 
 
 def test_sequential_pairs_are_fused_and_the_unknown_is_left():
@@ -203,7 +203,7 @@ def test_sequential_pairs_are_fused_and_the_unknown_is_left():
     with pytest.warns(UserWarning, match=r"3 ABN layers, 2 batch norms left.\s+1, such as '4': .* GELU"):
         ours = convert_batchnorm(convert_batchnorm(copy.deepcopy(plain)))
     assert [index for index, layer in enumerate(ours) if isinstance(layer, InPlaceABN)] == [1, 9, 12]
-    assert_same_step(ours, plain, photos_on("cpu"), 1e-7)
+    assert_same_step(ours, plain, images_on("cpu"), 1e-7)
     assert repr(revert_batchnorm(ours)) == repr(plain)
 
 
@@ -218,25 +218,25 @@ def test_revert_leaves_only_torch_ops():
     ours = nn.Sequential(convert_batchnorm(small_resnet()), head).double()
     plain = revert_batchnorm(copy.deepcopy(ours))
     assert list(plain.state_dict()) == list(ours.state_dict())
-    assert_same_step(ours, plain, photos_on("cpu"), 1e-6)
-    assert "wsseg::" not in str(torch.jit.trace(plain.eval(), photos_on("cpu")).inlined_graph)
+    assert_same_step(ours, plain, images_on("cpu"), 1e-6)
+    assert "wsseg::" not in str(torch.jit.trace(plain.eval(), images_on("cpu")).inlined_graph)
 
 
 def test_converted_resnet_compiles_whole(device):
     plain = small_resnet().to(device, torch.float64)
     ours = torch.compile(convert_batchnorm(copy.deepcopy(plain)), fullgraph=True, backend="aot_eager")
-    assert_same_step(ours, plain, photos_on(device))
+    assert_same_step(ours, plain, images_on(device))
 
 
 def test_fused_and_plain_models_converge_alike():
     torch.manual_seed(0)
     plain = small_resnet().double()
-    photos, labels, curves = photos_on("cpu"), torch.arange(3), []
+    images, labels, curves = images_on("cpu"), torch.arange(3), []
     for model in (convert_batchnorm(copy.deepcopy(plain)), plain):
         optimiser, losses = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9), []
         for _ in range(12):
             optimiser.zero_grad()
-            losses.append(nn.functional.cross_entropy(model(photos), labels))
+            losses.append(nn.functional.cross_entropy(model(images), labels))
             losses[-1].backward()
             optimiser.step()
         curves.append(torch.stack(losses))
@@ -300,24 +300,24 @@ def test_a_step_never_waits_and_replays_from_a_cuda_graph(activation, dtype):
     torch.manual_seed(0)
     model = convert_batchnorm(small_resnet(tiny_scales=False), activation=activation)
     model = model.to("cuda", dtype, memory_format=torch.channels_last)
-    photos = photos_on("cuda", dtype).contiguous(memory_format=torch.channels_last)
+    images = images_on("cuda", dtype).contiguous(memory_format=torch.channels_last)
 
     def gradients():
-        return torch.autograd.grad(model(photos).square().sum(), list(model.parameters()))
+        return torch.autograd.grad(model(images).square().sum(), list(model.parameters()))
 
     with use_backend("cuda"), torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        assert_replays_from_a_cuda_graph(gradients, photos, 1e-5)
+        assert_replays_from_a_cuda_graph(gradients, images, 1e-5)
     assert model.bn1.num_batches_tracked == 3
 
 
 def test_the_stem_and_the_last_pooling_equal_the_plain_ones_under_autocast(device):
     plain = small_resnet().to(device, memory_format=torch.channels_last)
     ours = convert_batchnorm(copy.deepcopy(plain))
-    photos = torch.randn(3, 3, 33, 32).to(device, memory_format=torch.channels_last)
+    images = torch.randn(3, 3, 33, 32).to(device, memory_format=torch.channels_last)
     results = []
     for model in (ours, plain):
-        with torch.autocast(photos.device.type, torch.bfloat16):
-            maps = model.conv1(photos)
+        with torch.autocast(images.device.type, torch.bfloat16):
+            maps = model.conv1(images)
             pooled = model.avgpool(maps)
         results.append([maps, pooled, *torch.autograd.grad(pooled.square().sum(), model.conv1.weight)])
     for got, expected in zip(*results, strict=True):

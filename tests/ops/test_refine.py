@@ -9,7 +9,7 @@ from wsseg.ops import refine_masks, use_backend
 
 
 def pixel_by_pixel(image, masks, dilations):
-    """One iteration on one photo, written out from the definition."""
+    """One iteration on one image, written out from the definition."""
     _, height, width = image.shape
     out = torch.empty_like(masks)
     directions = [(down, right) for down in (-1, 0, 1) for right in (-1, 0, 1) if down or right]
@@ -38,7 +38,7 @@ def test_matches_the_definition(seed, size, dilations, device):
     torch.manual_seed(seed)
     image, masks = torch.rand(2, 3, 3, *size, dtype=torch.float64)
     masks *= torch.rand(3, 3, 1, 1) < 0.5
-    expected = torch.stack([pixel_by_pixel(*photo, dilations) for photo in zip(image, masks, strict=True)])
+    expected = torch.stack([pixel_by_pixel(*sample, dilations) for sample in zip(image, masks, strict=True)])
     torch.testing.assert_close(refine_masks(image.to(device), masks.to(device), 1, dilations).cpu(), expected)
 
 
@@ -75,10 +75,10 @@ def test_a_pixel_unlike_all_its_neighbours_stays_finite(device):
 @pytest.mark.parametrize(
     "shape", [(41, 10, 100, 112), (2, 10, 500, 600)], ids=["in batches", "too large to hold"]
 )
-def test_photos_that_outnumber_the_gpus_threads(shape, gpu):
+def test_images_that_outnumber_the_gpus_threads(shape, gpu):
     image, masks = torch.rand(shape[0], 3, *shape[2:], device=gpu), torch.rand(shape, device=gpu)
-    for photo, planes in enumerate(masks):
-        planes[: (photo + 1) % 11] = 0  # every count of planes in use
+    for sample, planes in enumerate(masks):
+        planes[: (sample + 1) % 11] = 0  # every count of planes in use
     with use_backend("reference"):
         expected = refine_masks(image, masks, 3)
     torch.testing.assert_close(refine_masks(image, masks, 3), expected, atol=1e-4, rtol=0)

@@ -72,9 +72,9 @@ def _layout(logits: Tensor) -> torch.memory_format:
 
 def _as_runs(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, tuple[int, int, int, int]]:
     """The inputs in one dense layout, and the fields of `Runs` in csrc/kl.cu that describe it."""
-    photos, classes, height, width = logits.shape
+    images, classes, height, width = logits.shape
     layout = _layout(logits)
-    runs, channels = (photos, classes) if layout == torch.channels_last else (photos * classes, 1)
+    runs, channels = (images, classes) if layout == torch.channels_last else (images * classes, 1)
     length = height * width * channels
     chunks = -(-length // _BLOCK_ELEMENTS)
     logits, targets = logits.contiguous(memory_format=layout), targets.contiguous(memory_format=layout)

@@ -14,7 +14,7 @@ from wsseg.ops.kernels.registration import register
 # In step with csrc/refine.cu.
 MOST_DILATIONS = 16
 _MOST_PIXELS = 2**28
-_MOST_VALUES = 2**32  # Of one photo.
+_MOST_VALUES = 2**32  # Of one image.
 _GROUP = 4
 
 
@@ -41,7 +41,7 @@ def refine_masks(
     check_device("image", image, masks.device)
     _, planes, height, width = masks.shape
     if height * width > _MOST_PIXELS or planes * height * width > _MOST_VALUES:
-        raise ValueError(f"masks may have 2^28 pixels and 2^32 values a photo, got {tuple(masks.shape)}.")
+        raise ValueError(f"masks may have 2^28 pixels and 2^32 values an image, got {tuple(masks.shape)}.")
     if not isinstance(iterations, int) or iterations < 0:
         raise ValueError(f"iterations must be a whole number, 0 or more, got {iterations!r}.")
     steps = list(dilations) if isinstance(dilations, Sequence) else []
@@ -56,10 +56,10 @@ def reference(image: Tensor, masks: Tensor, iterations: int, dilations: Sequence
     in_use = masks.flatten(2).any(2)  # (N, K)
     refined = masks.new_zeros(masks.shape)
     if most := int(in_use.sum(1).max()):
-        photos = in_use.any(1).nonzero()  # (n, 1)
-        planes = in_use.argsort(dim=1, descending=True, stable=True)[photos[:, 0], :most]  # (n, most)
-        refined[photos, planes] = _propagate(
-            image[photos[:, 0]], masks[photos, planes], iterations, dilations
+        samples = in_use.any(1).nonzero()  # (n, 1)
+        planes = in_use.argsort(dim=1, descending=True, stable=True)[samples[:, 0], :most]  # (n, most)
+        refined[samples, planes] = _propagate(
+            image[samples[:, 0]], masks[samples, planes], iterations, dilations
         )
     return refined
 
@@ -109,12 +109,12 @@ def _neighbours(planes: Tensor, dilations: Sequence[int]) -> list[Tensor]:
 
 
 def _run_kernels(image: Tensor, masks: Tensor, iterations: int, dilations: Sequence[int]) -> Tensor:
-    photos, planes, height, width = masks.shape
+    samples, planes, height, width = masks.shape
     image = image.to(sum_dtype(masks)).contiguous()
     steps = torch.tensor([min(d, max(height, width)) for d in dilations], dtype=torch.int32, device="cpu")
-    order = masks.new_empty((photos, 2 * planes + 1), dtype=torch.int32)
-    weights = image.new_empty((photos, 8 * len(steps), height, width))
-    packed = image.new_empty((2, photos, -(-planes // _GROUP), height, width, _GROUP))
+    order = masks.new_empty((samples, 2 * planes + 1), dtype=torch.int32)
+    weights = image.new_empty((samples, 8 * len(steps), height, width))
+    packed = image.new_empty((2, samples, -(-planes // _GROUP), height, width, _GROUP))
     refined = masks.new_empty(masks.shape)
     inputs = (image, masks.contiguous(), masks.dtype, *masks.shape, iterations, steps, len(steps))
     launch("refine_masks", masks, *inputs, order, weights, packed, refined)
