@@ -61,6 +61,7 @@ def locked(folder: Path) -> Iterator[None]:
     """Create `folder` and keep other commands out. The system lets go when the process ends, by any means."""
     if folder.is_file():
         raise NotADirectoryError(f"out='{folder}' is a file. Give a folder.")
+    is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock")
     try:
@@ -75,6 +76,9 @@ def locked(folder: Path) -> Iterator[None]:
         with suppress(OSError):  # Windows keeps an open file, and filelock removes it there.
             os.unlink(lock.lock_file)
         lock.release()
+        if is_new:
+            with suppress(OSError):  # Only if nothing was written.
+                folder.rmdir()
 
 
 @contextmanager
@@ -175,7 +179,10 @@ class OutputFolder:
     def save(self) -> None:
         files = [[name, *entry] for name, entry in self._files.items()]
         record = {"files": files, "writing": sorted(self._writing)}
-        write_atomically(self.path / RECORD, json.dumps(record).encode())
+        if any(record.values()):
+            write_atomically(self.path / RECORD, json.dumps(record).encode())
+        else:
+            (self.path / RECORD).unlink(missing_ok=True)
 
     def publish(self, patterns: Collection[str], logs: Collection[str] = ()) -> None:
         """Put the draft in the place of the earlier result. `logs` are recorded, but never in the way."""

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
-from wsseg.cli.runner import Job, import_quickly, run_command
+from wsseg.cli.command import Command, Job, import_quickly
+from wsseg.config.command import CheckpointKeys, OutputKeys, Values, section
+from wsseg.config.inference import InferenceSettings
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,28 +30,33 @@ _SAMPLES = 32
 Item = TypeVar("Item")
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    run_command("export", _run, argv, about=ABOUT)
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings(OutputKeys, CheckpointKeys):
+    inputs: ClassVar = ("images",)
+
+    precision: Literal["fp32", "fp16", "int8"] = "fp32"
+    """Of the network."""
+    images: str | None = None
+    """Typical images, to calibrate int8 and to measure the change in masks. null: the run's own."""
+    inference: Values = section(InferenceSettings, flat=True, without=("tile", "sharpen", "min_region"))
+    """Test-time settings. null keeps the value that the checkpoint was scored with."""
 
 
-def _run(job: Job) -> None:
+def _run(job: Job[ExportSettings]) -> None:
     import_quickly("wsseg.cli.model")
     from wsseg.cli.model import open_model
-    from wsseg.export.onnx import NOT_IN_GRAPH, PRECISIONS, export_onnx, require_onnx
+    from wsseg.export.onnx import NOT_IN_GRAPH, export_onnx, require_onnx
 
-    config = job.config
-    if config["ckpt"] is None:
-        raise ValueError("'ckpt' is required: give it a path.")
-    if (precision := config["precision"]) not in PRECISIONS:
-        raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, but is {precision!r}.")
+    config, precision = job.config, job.settings.precision
     require_onnx()
     checkpoint, predictor = open_model(config, "cpu", **dict.fromkeys(NOT_IN_GRAPH, 0))
     photos: Iterator[Tensor] = iter(())
-    if config["images"] is not None or precision != "fp32":
-        photos = _sample(config["images"], checkpoint["wsseg"]["config"], predictor.pixels)
-    path = job.claim_out("model.onnx") / "model.onnx"
-    print("Tracing the network and checking the result in onnxruntime...", flush=True)
-    change = export_onnx(predictor, path, precision, photos)
+    if job.settings.images is not None or precision != "fp32":
+        photos = _sample(job.settings.images, checkpoint["wsseg"]["config"], predictor.pixels)
+    with job.output(["model.onnx"]) as out:
+        print("Tracing the network and checking the result in onnxruntime...", flush=True)
+        change = export_onnx(predictor, out.work / "model.onnx", precision, photos)
+    path = out.path / "model.onnx"
 
     settings = " ".join(f"{key}={value}" for key, value in predictor.settings.as_dict().items())
     print(f"Wrote {path} ({path.stat().st_size / 1e6:.1f} MB), with {settings.lower().replace(', ', ',')}")
@@ -86,3 +94,6 @@ def _sample(images: str | None, run_config: Mapping[str, Any], pixels: PixelForm
 def _spread(items: Sequence[Item]) -> list[Item]:
     count = min(_SAMPLES, len(items))
     return [items[index * len(items) // count] for index in range(count)]
+
+
+main = Command("export", ExportSettings, _run, ABOUT)
