@@ -115,7 +115,7 @@ def test_a_folder_with_tags_alone_gets_tag_scores_and_pictures(ckpt, capsys):
     metrics = metrics_of(f"ckpt={ckpt}", *data)
     assert [key for key, value in metrics.items() if isinstance(value, float)] == ["tag_map"]
     assert len(list(Path("scores/pictures").iterdir())) == 4
-    assert "no true masks" in error_of(capsys, "predictions=photos", *data)
+    assert "no true masks" in error_of(capsys, "predictions=photos", "overwrite=true", *data)
 
 
 def test_deep_images_are_read_with_the_checkpoints_range(ckpt):
@@ -181,7 +181,9 @@ def test_masks_are_read_in_the_class_order_of_their_predictions_json(voc, capsys
     assert metrics_of("predictions=theirs", *data)["miou"] == 100
     assert metrics_of("predictions=theirs/masks", *data)["miou"] == 100
     Path("theirs/predictions.json").write_text('{"classes": ["cat"')
-    assert "predictions.json is not valid JSON" in error_of(capsys, "predictions=theirs", *data)
+    assert "predictions.json is not valid JSON" in error_of(
+        capsys, "predictions=theirs", "overwrite=true", *data
+    )
 
 
 def test_black_and_white_masks_take_their_class_from_the_one_tag_with_a_warning(voc):
@@ -252,12 +254,11 @@ def test_bad_predictions_are_named(voc, capsys):
         ([], "Give one of ckpt="),
         (["ckpt={}", "predictions=."], "Give one of ckpt="),
         (["predictions=."], "data=voc"),
-        (["predictions=.", "data.root=."], "data=voc"),
         (["predictions=.", "data=shapes", "flip=true"], "no effect"),
         (["ckpt={}", "split=tset"], "tset"),
         (["ckpt={}", "data.num_vall=2"], "Did you mean 'data.num_val'?"),
         (["ckpt={}", "data.num_classes=4"], "not in the checkpoint's classes"),
-        (["ckpt={}", "localization=boxes"], "Choose from corloc"),
+        (["ckpt={}", "localization=boxes"], "each corloc"),
         (["ckpt={}", "scales=[0]"], "scales must be"),
         (["ckpt={}", "ops=fast"], "reference"),
     ],

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib.util
+import atexit
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 
-from wsseg.cli.runner import Job, import_quickly, require_path, run_command
+from wsseg.cli.command import Command, Job, import_quickly
+from wsseg.cli.stored_data import data_to_read
+from wsseg.config.command import CheckpointKeys, DeviceKeys, OutputKeys, Values, section
+from wsseg.config.data import DATA_SETTINGS
+from wsseg.config.inference import InferenceSettings, settings_in
 from wsseg.training.run.folder import is_first_rank
 
 if TYPE_CHECKING:
@@ -28,74 +32,59 @@ examples:
   wsseg-evaluate predictions=their_masks data=voc data.root=VOCdevkit
   torchrun --nproc-per-node 4 --no-python wsseg-evaluate ckpt=outputs/run
 """
+_RESULT_FILES = (
+    "metrics.json",
+    "report.html",
+    *(f"pictures/{group}_[0-9].jpg" for group in ("worst", "best", "sample")),
+)
+
+Localization = Literal["corloc", "pointing_game", "max_box_acc", "pxap"]
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    # One process group serves all the jobs of a sweep.
-    with contextlib.ExitStack() as cleanup:
-        run_command(
-            "evaluate", lambda job: _run(job, cleanup), argv, about=ABOUT, configure=with_checkpoints_data
-        )
+@dataclass(frozen=True, kw_only=True)
+class EvaluateSettings(DeviceKeys, OutputKeys, CheckpointKeys):
+    inputs: ClassVar = ("predictions",)
+
+    ckpt: str | None = None  # type: ignore[assignment]
+    """A checkpoint, or the folder of a training run."""
+    predictions: str | None = None
+    """In place of `ckpt`: a folder of PNG masks or .npy heat maps made by any tool. It needs `data=`."""
+    data: Values = section(DATA_SETTINGS)
+    """The run's own, unless `data=` or these keys say otherwise."""
+    split: str = "val"
+    """Or `train`, `test` or `all`."""
+    localization: tuple[Localization, ...] = get_args(Localization)
+    """The localization scores to compute where the split has boxes or masks. `max_box_acc` is slow."""
+    trust: bool = True
+    """Give each class a verdict, from a sample of the split's images and tags."""
+    inference: Values = section(InferenceSettings, flat=True)
+    """Test-time settings. null keeps the value that the checkpoint was scored with."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.ckpt is None) == (self.predictions is None):
+            raise ValueError("Give one of ckpt=<checkpoint or run folder> and predictions=<folder of masks>.")
 
 
-def with_checkpoints_data(draft: Job) -> Job:
-    """Take the data settings from the checkpoint, unless the user chose a data group."""
-    ckpt = draft.config["ckpt"]
-    if draft.choices.get("data") is not None:
-        return draft.compose()
-    if ckpt is None:
-        if "data" in draft.config:  # data.root= alone is not a misspelt key
-            _check_source(draft.config, has_data="name" in draft.config["data"])
-        return draft.compose()
-    import_quickly("wsseg.cli.model")
-    from wsseg.inference.loading import read_description
-
-    data = read_description(ckpt)["config"].get("data")
-    return draft.compose(saved={"data": data} if isinstance(data, dict) else None)
-
-
-def _check_source(config: dict[str, Any], has_data: bool) -> None:
-    if (config["ckpt"] is None) == (config["predictions"] is None):
-        raise ValueError("Give one of ckpt=<checkpoint or run folder> and predictions=<folder of masks>.")
-    if not has_data:
-        raise ValueError("Say which data to score against, such as data=voc data.root=<folder>.")
-
-
-def _run(job: Job, cleanup: contextlib.ExitStack) -> None:
-    config = job.config
-    _check_source(config, has_data="data" in config)
-    require_data_root(config["data"])
-
+def _run(job: Job[EvaluateSettings]) -> None:
     import_quickly("wsseg.cli.model")
     import torch.distributed as dist
 
     from wsseg.evaluation.report import write_results
-    from wsseg.evaluation.scoring import check_localization
 
-    check_localization(config["localization"])
-    notes = []
-    if "max_box_acc" in config["localization"] and importlib.util.find_spec("cv2") is None:
-        config["localization"] = [name for name in config["localization"] if name != "max_box_acc"]
-        notes.append("MaxBoxAcc is left out, as it needs OpenCV: pip install opencv-python-headless")
+    settings = job.settings
+    config = settings.as_dict() | job.config | {"data": data_to_read(settings.data, settings.ckpt)}
     if "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
         dist.init_process_group("gloo")  # only small integer tables cross between ranks
-        cleanup.callback(dist.destroy_process_group)
-    scores = _score_checkpoint(job) if config["ckpt"] else _score_predictions(job)
-    source = "ckpt" if config["ckpt"] else "predictions"
-    scores.protocol |= {source: os.path.abspath(config[source]), "data": _reader_settings(config["data"])}
-    scores.notes += notes
+        atexit.register(dist.destroy_process_group)  # One group serves all the jobs of a sweep.
+    with job.output(_RESULT_FILES) as out:
+        scores = _score_checkpoint(config) if settings.ckpt else _score_predictions(config)
+        source = "ckpt" if settings.ckpt else "predictions"
+        scores.protocol |= {source: os.path.abspath(config[source]), "data": _reader_settings(config["data"])}
+        if is_first_rank():
+            write_results(out.work, scores)
     if is_first_rank():
-        out = Path(config["out"])
-        write_results(out, scores)
-        print(f"{scores.summary()}\nScores: {out / 'metrics.json'}\nReport: {out / 'report.html'}")
-
-
-def require_data_root(data: dict[str, Any]) -> None:
-    if isinstance(root := data.get("root"), str):
-        try:
-            require_path("data.root", root)
-        except FileNotFoundError as error:
-            raise FileNotFoundError(f"{error} Say where the data is now with data.root=<folder>.") from None
+        print(f"{scores.summary()}\nScores: {out.path / 'metrics.json'}\nReport: {out.path / 'report.html'}")
 
 
 def open_model_and_data(
@@ -108,7 +97,7 @@ def open_model_and_data(
     from wsseg.data import open_dataset
     from wsseg.ops import backend_for
 
-    device = config["device"]
+    device = config.get("device", "auto")
     if device in ("auto", "cuda") and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
         device = f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
         torch.cuda.set_device(device)
@@ -120,16 +109,15 @@ def open_model_and_data(
     return checkpoint, predictor, photo_set
 
 
-def _score_checkpoint(job: Job) -> Scores:
+def _score_checkpoint(config: Values) -> Scores:
     from wsseg.data.pixel_check import sampled_pixel_warnings
     from wsseg.evaluation.evidence import assess
     from wsseg.evaluation.matching import in_model_order
-    from wsseg.evaluation.report import RESULT_NAMES
     from wsseg.evaluation.scoring import evaluate
     from wsseg.evaluation.training_set import count_trained_on, describe_training_set, training_set_in
     from wsseg.ops import use_backend
 
-    config, split = job.config, job.config["split"]
+    split = config["split"]
     with use_backend(config["ops"]):
         checkpoint, predictor, photo_set = open_model_and_data(config, _for_scoring(config["data"]))
         classes = predictor.classes
@@ -142,7 +130,6 @@ def _score_checkpoint(job: Job) -> Scores:
             readable = fingerprint and not photo_set.split_with_faults("train").errors
             if readable and fingerprint == photo_set.fingerprint(["train"]):
                 training_set = describe_training_set(photo_set.split("train"), len(classes))
-        job.claim_out(*RESULT_NAMES)
         scores = evaluate(
             predictor, records, split, localization=config["localization"], background=photo_set.background
         )
@@ -154,23 +141,19 @@ def _score_checkpoint(job: Job) -> Scores:
         return scores
 
 
-def _score_predictions(job: Job) -> Scores:
-    from wsseg.config.inference import InferenceSettings, settings_in
+def _score_predictions(config: Values) -> Scores:
     from wsseg.data import open_dataset
     from wsseg.evaluation.predictions import Predictions
-    from wsseg.evaluation.report import RESULT_NAMES
 
-    config = job.config
     photo_set = open_dataset(_for_scoring(config["data"]))
     records = _records(photo_set, config["split"])
     for key, value in settings_in(config).items():
         if value is not None and key != "threshold":
             raise ValueError(f"'{key}' is a setting of a model, and has no effect with predictions=.")
     predictions = Predictions.find(Path(config["predictions"]), records, photo_set.classes)
-    if config["threshold"] is not None and not predictions.heat_maps:
+    if config.get("threshold") is not None and not predictions.heat_maps:
         raise ValueError("'threshold' has no effect on masks, and predictions= holds no heat maps.")
-    threshold = InferenceSettings.from_dict({"size": 1, "threshold": config["threshold"]}).threshold
-    job.claim_out(*RESULT_NAMES)
+    threshold = InferenceSettings.from_dict({"size": 1, "threshold": config.get("threshold")}).threshold
     return predictions.evaluate(config["split"], config["localization"], threshold, photo_set.background)
 
 
@@ -199,3 +182,6 @@ def _reader_settings(data: dict[str, Any]) -> dict[str, Any]:
     return {
         key: value for key, value in data.items() if key not in loading and (key, value) not in idle.items()
     }
+
+
+main = Command("evaluate", EvaluateSettings, _run, ABOUT)

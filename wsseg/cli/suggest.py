@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
 
-from wsseg.cli.evaluate import open_model_and_data, require_data_root, with_checkpoints_data
-from wsseg.cli.runner import Job, run_command
+from wsseg.cli.command import Command, Job, import_quickly
+from wsseg.cli.evaluate import open_model_and_data
+from wsseg.cli.stored_data import data_to_read
+from wsseg.config.command import CheckpointKeys, DeviceKeys, OutputKeys, Values, section
+from wsseg.config.data import DATA_SETTINGS
+from wsseg.config.fields import Range
 
 ABOUT = """
 Rank a run's training images: label_next.csv lists those whose masks would teach the most, and
@@ -16,35 +21,33 @@ examples:
   wsseg-suggest ckpt=outputs/run count=30 out=outputs/to_label
   wsseg-suggest ckpt=outputs/run data.train_masks=masks_so_far
 """
-_MAX_COUNT = 2000
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    run_command("suggest", _run, argv, about=ABOUT, configure=_configure)
+@dataclass(frozen=True, kw_only=True)
+class SuggestSettings(DeviceKeys, OutputKeys, CheckpointKeys):
+    data: Values = section(DATA_SETTINGS)
+    """The run's own, unless `data=` or these keys say otherwise."""
+    count: Annotated[int, Range(1, 2000)] = 10
+    """How many images to label. Those that `data.train_*` has labels for are passed over."""
 
 
-def _configure(draft: Job) -> Job:
-    return draft if draft.config["ckpt"] in (None, "???") else with_checkpoints_data(draft)
-
-
-def _run(job: Job) -> None:
-    config = job.config
-    if not config["ckpt"]:
-        raise ValueError("Give ckpt=<checkpoint or run folder>.")
-    if not 1 <= (config["count"] or 0) <= _MAX_COUNT:
-        raise ValueError(f"count must be a whole number from 1 to {_MAX_COUNT:,}, but is {config['count']}.")
-    if "data" not in config:
-        raise ValueError("The checkpoint does not name its data. Add data=folder data.root=<folder>.")
-    require_data_root(config["data"])
-
+def _run(job: Job[SuggestSettings]) -> None:
+    settings = job.settings
+    import_quickly("wsseg.cli.model")
     from wsseg.evaluation.matching import in_model_order
     from wsseg.evaluation.suggestions import SUGGESTION_NAMES, write_suggestions
     from wsseg.ops import use_backend
 
-    with use_backend(config["ops"]):
-        _, predictor, photo_set = open_model_and_data(config, config["data"])
+    with use_backend(settings.ops):
+        _, predictor, photo_set = open_model_and_data(job.config, data_to_read(settings.data, settings.ckpt))
         records = in_model_order(photo_set.split("train"), photo_set.classes, predictor.classes)
         if len(records) < 2:
             raise ValueError("The train split needs at least two images to compare.")
-        out = job.claim_out(*SUGGESTION_NAMES)
-        print(write_suggestions(out, predictor.with_settings(sharpen=None), records, config["count"]))
+        with job.output(SUGGESTION_NAMES) as out:
+            summary = write_suggestions(
+                out.work, predictor.with_settings(sharpen=None), records, settings.count
+            )
+        print(summary.replace(str(out.work), str(out.path)))
+
+
+main = Command("suggest", SuggestSettings, _run, ABOUT)
