@@ -31,6 +31,7 @@ ABOUT = f"""
     examples:
       python scripts/benchmark.py warm=true && python scripts/benchmark.py
       python scripts/benchmark.py "benchmarks=[kl,margin]" compile=false out=outputs/losses
+      python scripts/benchmark.py benchmarks=defaults sets=photos against=../older-wsseg
 """
 
 

@@ -47,6 +47,10 @@ class Bench:
     repeats: int = 7
     photos: str | None = None
     ckpt: str | None = None
+    against: str | None = None
+    sets: Sequence[str] = ()
+    features: Sequence[str] = ()
+    train_keys: Sequence[str] = ()
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Bench":
@@ -57,8 +61,11 @@ class Bench:
                 f"device must be auto or {' or '.join(available)} on this machine, got {name!r}."
             )
         torch.manual_seed(0)
-        keys = ("compile", "warm", "small", "repeats", "photos", "ckpt")
-        return cls(torch.device(name), **{key: config[key] for key in keys})
+        keys = ("compile", "warm", "small", "repeats", "photos", "ckpt", "against")
+        values = {key: config[key] for key in keys}
+        for key in ("sets", "features", "train_keys"):
+            values[key] = [config[key]] if isinstance(config[key], str) else config[key] or []
+        return cls(torch.device(name), **values)
 
     @property
     def on_gpu(self) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+_HEADINGS = ("Work", "Unit", "Ours", "Eager", "Compiled", "Floor", "Other checkout", "Notes")
+
 
 @dataclass
 class Row:
@@ -13,12 +15,14 @@ class Row:
     compiled: float | None = None
     floor: float | None = None
     notes: dict[str, float | str] = field(default_factory=dict)
+    other: float | None = None  # the same work in another checkout
 
 
 def format_table(rows: Sequence[Row]) -> str:
     """Markdown. A peer's cell also says how many times better ours is, so below 1 the peer is ahead."""
-    lines = [["Work", "Unit", "Ours", "Eager", "Compiled", "Floor", "Notes"], *map(_cells, rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    columns = [column for column in zip(_HEADINGS, *map(_cells, rows), strict=True) if any(column[1:])]
+    widths = [max(map(len, column)) for column in columns]
+    lines = [list(line) for line in zip(*columns, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
@@ -31,15 +35,8 @@ def _cells(row: Row) -> list[str]:
         return f"{_number(value)} ({gain:.2f}x)"
 
     notes = ", ".join(f"{key} {_number(value)}" for key, value in row.notes.items())
-    return [
-        row.name,
-        row.unit,
-        _number(row.ours),
-        peer(row.eager),
-        peer(row.compiled),
-        peer(row.floor),
-        notes,
-    ]
+    peers = map(peer, (row.eager, row.compiled, row.floor, row.other))
+    return [row.name, row.unit, _number(row.ours), *peers, notes]
 
 
 def _number(value: float | str) -> str:
