@@ -4,26 +4,22 @@ import importlib
 import json
 import multiprocessing
 import os
-import pkgutil
 import sys
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from benchmarks.settings import NAMES, BenchmarkSettings
 from benchmarks.table import Row, format_table
-from wsseg.cli.runner import Job, run_command
+from wsseg.cli.command import Command, Job
 
 if TYPE_CHECKING:  # --help should not wait for torch.
     from benchmarks.harness import Bench
 
-NAMES = sorted(
-    {module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])}
-    - {"command", "harness", "table"}
-)
 ABOUT = f"""
     Time wsseg beside eager PyTorch, torch.compile and the memory floor, after checking that they agree.
     The benchmarks are {", ".join(NAMES)}.
@@ -35,27 +31,19 @@ ABOUT = f"""
 """
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    run_command("benchmark", _run, argv, about=ABOUT)
-
-
-def _run(job: Job) -> None:
-    config = job.config
-    chosen = config["benchmarks"] or NAMES
-    names = chosen if isinstance(chosen, list) else [chosen]
-    for name in names:
-        if name not in NAMES:
-            raise ValueError(f"There is no benchmark {name!r}. Choose from {', '.join(NAMES)}.")
-    if config["repeats"] < 1:
-        raise ValueError(f"repeats must be 1 or more, got {config['repeats']}.")
-
+def _run(job: Job[BenchmarkSettings]) -> None:
     from benchmarks.harness import Bench
 
-    bench = Bench.from_config(config)
+    names, bench = list(job.settings.benchmarks or NAMES), Bench.from_settings(job.settings)
     if bench.warm:
         _warm(names, bench)
-    else:
-        _measure(names, bench, job.claim_out("benchmark.json") / "benchmark.json")
+        return
+    with job.output(["benchmark.json"]) as out:
+        failures = _measure(names, bench, out.work / "benchmark.json")
+    if (path := out.path / "benchmark.json").exists():
+        print(f"Wrote {path}")
+    if failures:
+        raise ValueError(" ".join(failures))
 
 
 def _rows(name: str, bench: "Bench") -> Iterator[Row]:
@@ -79,8 +67,8 @@ def _warm_one(name: str, bench: "Bench") -> None:
     print(f"{name}: compiled in {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
 
 
-def _measure(names: list[str], bench: "Bench", path: Path) -> None:
-    """A run that is cut short still leaves what it measured, in the table and in the file."""
+def _measure(names: list[str], bench: "Bench", path: Path) -> list[str]:
+    """-> what failed. A run that is cut short still prints the table of what it measured."""
     from benchmarks.harness import Disagreement
 
     machine, start = bench.describe(), time.monotonic()
@@ -103,6 +91,7 @@ def _measure(names: list[str], bench: "Bench", path: Path) -> None:
         if rows:
             print(", ".join(f"{key}: {value}" for key, value in machine.items()))
             print(format_table(rows))
-            print(f"Wrote {path}")
-    if failures:
-        raise ValueError(" ".join(failures))
+    return failures
+
+
+main = Command("benchmark", BenchmarkSettings, _run, ABOUT)

@@ -17,6 +17,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.harness import Bench, Row
+from benchmarks.settings import FeatureGroup
 from wsseg.ops.kernels.build import cache_folder
 
 HERE = Path(__file__).resolve().parents[1]
@@ -42,7 +43,7 @@ wsseg.WeakSegmenter, wsseg.ops.backend_for("cuda" if torch.cuda.is_available() e
 
 
 class Feature(NamedTuple):
-    group: str  # as the key `features` names it
+    group: FeatureGroup
     name: str
     arguments: list[str]  # of `python`, where {checkout} stands for the checkout's folder
     cache: str = "shared"  # Features that name the same one find what earlier ones have cached.
@@ -83,7 +84,7 @@ class Checkout:
         moments.append(time.perf_counter())
         after, output = os.times(), "".join(lines)
         if bool(process.returncode) != bool(feature.error) or (feature.error or "") not in output:
-            raise RuntimeError(f"'{feature.name}' went wrong in {self.source}:\n{output[-2000:]}")
+            raise ChildProcessError(f"'{feature.name}' went wrong in {self.source}:\n{output[-2000:]}")
         gaps = [later - earlier for earlier, later in itertools.pairwise(moments)]
         cpu = after.children_user + after.children_system - before.children_user - before.children_system
         scores = [
@@ -123,6 +124,11 @@ def features(root: Path, inputs: Path, train_keys: Sequence[str], ckpt: str | No
     def predict(folder: Path, *keys: str) -> list[str]:
         return command("predict", f"ckpt={model}", f"input={folder}", f"out=masks-{folder.name}", *keys)
 
+    def mistyped(name: str, *keys: str) -> Feature:
+        return Feature(
+            "keys", f"{name}.py, a wrong key", command(name, *keys, "treshold=1"), error="treshold"
+        )
+
     train = command("train", *data, *train_keys)
     suggest = command("suggest", f"ckpt={model}", *data)
     first_run = [] if ckpt else [Feature("train", "wsseg-train", [*train, "out=first"])]
@@ -142,10 +148,10 @@ def features(root: Path, inputs: Path, train_keys: Sequence[str], ckpt: str | No
         Feature("tiled", f"wsseg-predict, {tiled}", predict(few, f"tile={TILE}")),
         Feature("tiled", f"predict_many, {tiled}", ["-c", _PREDICT, model, str(few), str(TILE)]),
         Feature("python", "wsseg.train", ["-c", _TRAIN, str(root), "python", *train_keys], cache="python"),
-        *(
-            Feature("keys", f"scripts/{name}.py, a wrong key", command(name, "otu=x"), error="otu")
-            for name in ("train", "check_data", "suggest", "evaluate", "predict", "export")
-        ),
+        mistyped("train", *data),
+        mistyped("check_data", *data),
+        mistyped("predict", f"ckpt={model}", f"input={one}"),
+        *(mistyped(name, f"ckpt={model}") for name in ("suggest", "evaluate", "export")),
     ]
 
 
@@ -155,23 +161,25 @@ def run(bench: Bench) -> Iterator[Row]:
     sources = [HERE, *([Path(bench.against).expanduser().absolute()] if bench.against else [])]
     if not (sources[-1] / "scripts/train.py").is_file():
         raise FileNotFoundError(f"against: '{bench.against}' is not a checkout of wsseg.")
-    train_keys = [*(_TINY if bench.small else []), *bench.train_keys]
+    train_keys, failures = [*(_TINY if bench.small else []), *bench.train_keys], []
     with tempfile.TemporaryDirectory() as scratch:
         for root in _sets(bench, Path(scratch)):
             inputs, *folders = (Path(tempfile.mkdtemp(dir=scratch)) for _ in range(1 + len(sources)))
             checkouts = [Checkout(*pair, bench.on_gpu) for pair in zip(sources, folders, strict=True)]
             chosen = _chosen(features(root, inputs, train_keys, bench.ckpt), bench.features)
             for checkout in checkouts:  # for Python's bytecode, the system's file cache and the kernels
-                checkout.time(Feature("", "importing wsseg", ["-c", _WARM_UP]))
+                checkout.time(Feature("python", "importing wsseg", ["-c", _WARM_UP]))
             for feature in chosen:
-                yield _row(f"{root.name}: {feature.name}", *(each.time(feature) for each in checkouts))
+                try:
+                    yield _row(f"{root.name}: {feature.name}", *(each.time(feature) for each in checkouts))
+                except ChildProcessError as error:
+                    failures.append(error)
+    if failures:
+        raise ExceptionGroup("Some features failed.", failures)
 
 
 def _chosen(all_features: list[Feature], groups: Sequence[str]) -> list[Feature]:
-    known = {"train", *(feature.group for feature in all_features)}
-    if unknown := set(groups) - known:
-        raise ValueError(f"There is no feature {min(unknown)!r}. Choose from {', '.join(sorted(known))}.")
-    needed = {*groups, "train"} if set(groups) - {"keys", "python"} else set(groups)  # They need its model.
+    needed = {*groups, "train"} if set(groups) - {"python"} else set(groups)  # They need its model.
     return [feature for feature in all_features if not groups or feature.group in needed]
 
 

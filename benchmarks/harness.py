@@ -5,13 +5,14 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from benchmarks.settings import BenchmarkSettings
 from benchmarks.table import Row
 
 __all__ = ["Bench", "Disagreement", "Row", "check_agreement"]
@@ -38,7 +39,7 @@ def check_agreement(name: str, got: Sequence[Tensor], expected: Sequence[Tensor]
 
 @dataclass(frozen=True)
 class Bench:
-    """The settings of configs/benchmark.yaml, and the ways to measure."""
+    """The `BenchmarkSettings` that a benchmark reads, and the ways to measure."""
 
     device: torch.device
     compile: bool = True
@@ -53,19 +54,15 @@ class Bench:
     train_keys: Sequence[str] = ()
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> "Bench":
-        available = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
-        name = available[0] if config["device"] == "auto" else config["device"]
-        if name not in available:
-            raise ValueError(
-                f"device must be auto or {' or '.join(available)} on this machine, got {name!r}."
-            )
+    def from_settings(cls, settings: BenchmarkSettings) -> "Bench":
+        has_gpu = torch.cuda.is_available()
+        if settings.device == "cuda" and not has_gpu:
+            raise ValueError("device=cuda needs a GPU, and torch finds none.")
         torch.manual_seed(0)
-        keys = ("compile", "warm", "small", "repeats", "photos", "ckpt", "against")
-        values = {key: config[key] for key in keys}
-        for key in ("sets", "features", "train_keys"):
-            values[key] = [config[key]] if isinstance(config[key], str) else config[key] or []
-        return cls(torch.device(name), **values)
+        values = {
+            field.name: getattr(settings, field.name) for field in fields(cls) if field.name != "device"
+        }
+        return cls(torch.device("cuda" if has_gpu and settings.device != "cpu" else "cpu"), **values)
 
     @property
     def on_gpu(self) -> bool:

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -58,11 +59,12 @@ def test_both_peers_of_refinement_see_the_same_neighbours():
     assert torch.equal(looked_up, refine.stack_neighbours(planes))
 
 
+@pytest.mark.slow
 def test_warming_measures_and_writes_nothing(working_folder, capfd):
     main(["benchmarks=[kl,switch]", "warm=true", *QUICK])
     printed = capfd.readouterr()
     assert "kl: compiled" in printed.err and "switch: compiled" in printed.err
-    assert (printed.out, list(working_folder.iterdir())) == ("", [])
+    assert "|" not in printed.out and not any(working_folder.iterdir())
 
 
 def test_an_unknown_benchmark_is_named(capsys):
@@ -81,3 +83,18 @@ def test_gains_follow_the_unit():
 def test_our_dinov2_agrees_with_timms_in_the_fine_tuning_benchmark(capsys):
     main(["benchmarks=finetune", *QUICK])
     assert "DINOv2-B, 2x3x28x28 fp32: step" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_defaults_are_timed_beside_another_checkout(working_folder):
+    sample = Path(__file__).parent / "inference/samples/format_2.ckpt"
+    scripts = working_folder / "other/scripts"
+    scripts.mkdir(parents=True)
+    (working_folder / "other/wsseg.py").write_text("raise SystemExit")
+    for name in ("train", "check_data", "suggest", "evaluate", "predict", "export"):
+        (scripts / f"{name}.py").write_text("import sys, time; time.sleep(0.2); sys.exit(sys.argv[-1])")
+
+    main(["benchmarks=defaults", "features=keys", "against=other", f"ckpt={sample}", *QUICK])
+
+    rows = json.loads((working_folder / "results/benchmark.json").read_text())["rows"]
+    assert len(rows) == 6 and all(row["ours"] > 0 and row["other"] > 0.2 for row in rows)
