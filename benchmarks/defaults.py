@@ -101,8 +101,8 @@ class Checkout:
             cache.mkdir(parents=True)
             kernels.mkdir(parents=True, exist_ok=True)
             (cache / "kernels").symlink_to(kernels)  # They are built once for a machine.
-        paths = [self.source, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-        python_path = os.pathsep.join(map(os.path.abspath, paths))
+        paths = [str(self.source), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+        python_path = os.pathsep.join(os.path.abspath(path) for path in paths)
         environment = os.environ | {"PYTHONPATH": python_path, "WSSEG_CACHE_DIR": str(cache)}
         if self.source != HERE:
             environment.pop("WSSEG_KERNEL_LIBRARY", None)  # which is of our sources

@@ -81,6 +81,7 @@ def check_contract(network, rebuild):
 
 
 @pytest.mark.parametrize("name", TIMM)
+@pytest.mark.slow
 def test_timm_models_keep_the_contract(name):
     network = create_network({"name": f"timm/{name}", "weights": None, "smoothing_steps": 1}, 3)
 

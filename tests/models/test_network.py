@@ -17,7 +17,7 @@ SPECS = [
     {"name": "resnet18", "stride": 8, "norm": "abn_leaky"},
     {"name": "resnet18", "norm": "batchnorm"},
     {"name": "resnet50"},
-    {"name": "resnet101", "stride": 8},
+    pytest.param({"name": "resnet101", "stride": 8}, marks=pytest.mark.slow),
     {"name": "dinov2_small", "vit": TINY_VIT},
     {"name": "dinov2_base", "vit": {**TINY_VIT, "num_register_tokens": 4}, "norm": "batchnorm"},
 ]
@@ -113,6 +113,7 @@ def test_dinov2_keeps_the_order_of_weights_by_which_runs_know_their_teacher():
 
 
 @pytest.mark.parametrize("layers", [None, [1]])
+@pytest.mark.slow
 def test_features_unpack_into_three_unless_layers_are_named_and_compile_either_way(layers):
     vit = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
     network = build_network({"name": "dinov2_small", "vit": vit, "layers": layers, "head_channels": 8}, 2)

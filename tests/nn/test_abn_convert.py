@@ -71,6 +71,7 @@ def test_converted_and_reverted_resnets_equal_the_original(device, block, recomp
     assert_same_step(ours, plain, images)
 
 
+@pytest.mark.slow
 def test_resnet50_equals_the_original_in_under_half_the_memory():
     torch.manual_seed(0)
     plain = as_if_pretrained(
@@ -167,6 +168,7 @@ def test_torchscript_points_to_revert_and_works_after_it():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.slow
 def test_a_converted_model_exports_to_onnx(dynamo):
     runtime = pytest.importorskip("onnxruntime")
     model, images = with_a_head(), images_on("cpu", torch.float32)
@@ -222,6 +224,7 @@ def test_revert_leaves_only_torch_ops():
     assert "wsseg::" not in str(torch.jit.trace(plain.eval(), images_on("cpu")).inlined_graph)
 
 
+@pytest.mark.slow
 def test_converted_resnet_compiles_whole(device):
     plain = small_resnet().to(device, torch.float64)
     ours = torch.compile(convert_batchnorm(copy.deepcopy(plain)), fullgraph=True, backend="aot_eager")

@@ -3,6 +3,7 @@
 import copy
 import datetime
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -67,6 +68,7 @@ def compare_on_rank(rank, device, rendezvous):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_uneven_ranks_built_before_the_group_equal_one_process(device, tmp_path):
     torch.multiprocessing.spawn(compare_on_rank, (device, (tmp_path / "rendezvous").as_uri()), nprocs=2)
 
@@ -76,6 +78,7 @@ def test_without_a_group_it_is_the_ordinary_layer():
     assert torch.equal(InPlaceABNSync(3)(x.clone()), InPlaceABN(3)(x.clone()))
 
 
+@pytest.mark.slow
 def test_lightnings_sync_conversion_keeps_the_activation():
     from lightning.pytorch.plugins import TorchSyncBatchNorm  # here, so that the ranks above start sooner
 

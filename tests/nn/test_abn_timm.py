@@ -34,6 +34,7 @@ def create(name, **settings):
 
 
 @pytest.mark.parametrize(("name", "settings", "left"), MODELS, ids=[name for name, *_ in MODELS])
+@pytest.mark.slow
 def test_converted_and_reverted_models_equal_the_original(device, name, settings, left):
     plain = create(name, **settings).to(device)
     images = torch.randn(3, 3, 64, 48, dtype=torch.float64, device=device)

@@ -50,6 +50,7 @@ def test_count_and_sums_survive_a_checkpoint_and_a_cast():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_it_compiles_once_for_the_whole_schedule(device):
     torch.compiler.reset()
     switch = CPGSwitch(start_iter=1).to(device)
@@ -87,5 +88,6 @@ def run_rank(rank, rendezvous):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_figures_add_up_over_ranks_and_across_a_checkpoint(tmp_path):
     mp.spawn(run_rank, args=((tmp_path / "rendezvous").as_uri(),), nprocs=2)

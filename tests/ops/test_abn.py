@@ -150,6 +150,7 @@ def test_gradcheck(device, activation, exact):
 @pytest.mark.parametrize(
     ("layout", "invert", "training"), [("contiguous", False, True), ("channels_last", True, False)]
 )
+@pytest.mark.slow
 def test_opcheck(device, layout, invert, training):
     x, weight, bias, mean, variance, residual, _ = (
         each.to(device) for each in draw((2, 8, 3, 4), torch.float32)
@@ -168,6 +169,7 @@ def test_opcheck(device, layout, invert, training):
         ("elu", "sliced", False, False),
     ],
 )
+@pytest.mark.slow
 def test_compiles_whole_with_eager_gradients(device, activation, layout, training, joined):
     torch.compiler.reset()
     compiled = torch.compile(inplace_abn, fullgraph=True, backend="aot_eager")

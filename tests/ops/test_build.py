@@ -55,6 +55,7 @@ def links(toolkit):
     return (toolkit / "calls").read_text().count("-shared")
 
 
+@pytest.mark.slow
 def test_the_kernels_compile_and_export_every_launcher(monkeypatch):
     try:
         build.find_compiler()
@@ -98,6 +99,7 @@ def test_another_nvcc_builds_anew_and_a_machine_with_none_takes_what_is_cached(t
     assert (build.build_library(), links(toolkit)) == (second, 2)
 
 
+@pytest.mark.slow
 def test_after_a_killed_build_two_at_once_finish_with_one_build(toolkit, request):
     def start(**variables):
         command, environment = [sys.executable, "-m", "wsseg.ops"], {**os.environ, **variables}

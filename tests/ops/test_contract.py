@@ -93,6 +93,7 @@ def test_autocast_changes_nothing(case, device):
 
 
 @one_of_each
+@pytest.mark.slow
 def test_compiles_as_one_graph(case, device):
     torch.compiler.reset()
     inputs = case.inputs(device, layout="channels_last")

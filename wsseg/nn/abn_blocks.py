@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchvision.models.resnet import BasicBlock, Bottleneck
 
 from wsseg.nn.abn import InPlaceABN, InPlaceABNSync
 from wsseg.ops.abn.block import residual_block
@@ -18,6 +17,10 @@ from wsseg.ops.abn.convolutions import Stage
 from wsseg.ops.abn.rebuild import Geometry, convolution_dtype, is_traced, ordinary
 from wsseg.ops.abn.stem import stem_convolution, stem_pool, suits_stem_convolution
 from wsseg.ops.kernels.backend import uses_kernels
+
+# A block's convolutions and their norms, as torchvision and timm name them.
+BASIC_PAIRS = (("conv1", "bn1"), ("conv2", "bn2"))
+BOTTLENECK_PAIRS = (*BASIC_PAIRS, ("conv3", "bn3"))
 
 _HOOKS = attrgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
@@ -196,13 +199,3 @@ class PlannedBlock(FusedBlock):
         plan = None if stages is None else plan_bottleneck(x, stages, recompute)
         plans[:] = [(key, plan), *plans[: _MOST_PLANS - 1]]
         return plan
-
-
-class FusedBasicBlock(FusedBlock, BasicBlock):
-    plain, activations = BasicBlock, ("relu",) * 2
-    pairs = (("conv1", "bn1"), ("conv2", "bn2"))
-
-
-class FusedBottleneck(PlannedBlock, Bottleneck):
-    plain, activations = Bottleneck, ("relu",) * 3
-    pairs = (("conv1", "bn1"), ("conv2", "bn2"), ("conv3", "bn3"))

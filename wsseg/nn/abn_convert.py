@@ -11,19 +11,9 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torchvision.models.resnet import ResNet
 
 from wsseg.nn.abn import ActivatedNorm, InPlaceABN, InPlaceABNSync, PlainABN
-from wsseg.nn.abn_blocks import (
-    FusedActivation,
-    FusedBasicBlock,
-    FusedBlock,
-    FusedBottleneck,
-    GlobalPool,
-    StemConvolution,
-    StemPool,
-    has_hooks,
-)
+from wsseg.nn.abn_blocks import FusedActivation, FusedBlock, GlobalPool, StemConvolution, StemPool, has_hooks
 from wsseg.ops.abn.layer import parse_activation
 from wsseg.ops.checks import check_choice
 
@@ -31,7 +21,6 @@ Model = TypeVar("Model", bound=nn.Module)
 Settings = dict[str, Any]
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_FUSED = {fused.plain: fused for fused in (FusedBasicBlock, FusedBottleneck)}
 # A ResNet's layers outside its blocks, by name. Each becomes a subclass of what it was.
 _OUTER_LAYERS: dict[str, Any] = {"conv1": StemConvolution, "maxpool": StemPool, "avgpool": GlobalPool}
 _ACTIVATIONS: dict[str, Any] = {
@@ -95,8 +84,8 @@ def fuse_norms(
         return {"activation": activation, "activation_param": slope}
 
     for module in list(model.modules()):
-        timm = _timm_support(module)
-        if fused := _FUSED.get(type(module)) or (timm and timm.fused_class(module)):
+        library = _library_of(module)
+        if library and (fused := library.fused_class(module)):
             _convert_block(module, fused, settings_for)
         if isinstance(module, FusedBlock):
             module.recompute = recompute
@@ -108,7 +97,7 @@ def fuse_norms(
         for name, child in module._modules.items():
             if _is_norm_act(child):
                 module._modules[name] = _convert_norm_act(child, settings_for)
-        if _is_resnet(module) or (timm and timm.has_stem(module)):
+        if _declares_stem(module) or (library and library.has_stem(module)):
             for name, kind in _OUTER_LAYERS.items():
                 if type(layer := getattr(module, name, None)) is kind.__base__:
                     layer.__class__ = kind
@@ -174,35 +163,30 @@ def _norms_left(model: nn.Module) -> dict[str, list[str]]:
     return left
 
 
-def _timm_support(module: nn.Module | None) -> Any:
-    """`abn_timm` for a module of timm's, else None. Other models do not pay for importing timm."""
-    return (
-        importlib.import_module("wsseg.nn.abn_timm") if type(module).__module__.startswith("timm.") else None
-    )
+def _library_of(module: nn.Module | None) -> Any:
+    """`abn_timm` or `abn_torchvision` for a module of theirs, else None. Each takes a second to import."""
+    for kind in type(module).__mro__:
+        if (package := kind.__module__.partition(".")[0]) in ("timm", "torchvision"):
+            return importlib.import_module(f"wsseg.nn.abn_{package}")
+    return None
 
 
 def _is_norm_act(module: nn.Module | None) -> bool:
-    return bool((timm := _timm_support(module)) and timm.is_norm_act(module))
+    return bool((library := _library_of(module)) and library.is_norm_act(module))
 
 
-def _is_resnet(module: nn.Module) -> bool:
-    """A subclass with its own forward might call `relu` in more places than the stem."""
-    kind: Any = type(module)
-    if getattr(kind, "has_resnet_stem", False):  # a promise to call them only as maxpool(relu(bn1(...)))
-        return True
-    return issubclass(kind, ResNet) and (kind.forward, kind._forward_impl) == (
-        ResNet.forward,
-        ResNet._forward_impl,
-    )
+def _declares_stem(module: nn.Module) -> bool:
+    """A promise to call these layers only as maxpool(relu(bn1(conv1(x))))."""
+    return getattr(type(module), "has_resnet_stem", False)
 
 
 def _neighbours(module: nn.Module) -> list[tuple[str, str]]:
     """The pairs of children where the second takes the first's output, and nothing else does."""
-    if _is_resnet(module):
+    if _declares_stem(module):
         return [("bn1", "relu")]
     if type(module).forward is nn.Sequential.forward:
         return list(itertools.pairwise(module._modules))
-    return timm.neighbours(module) if (timm := _timm_support(module)) else []
+    return library.neighbours(module) if (library := _library_of(module)) else []
 
 
 def _is_batch_norm(module: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What `convert_batchnorm` knows of timm. It is imported only once a model may hold timm's layers."""
+"""What `convert_batchnorm` knows of timm. `abn_torchvision` has the same four functions."""
 
 import itertools
 from typing import Any
@@ -8,15 +8,15 @@ from timm.models import FeatureDictNet, FeatureListNet
 from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 from torch import nn
 
-from wsseg.nn.abn_blocks import FusedBasicBlock, FusedBlock, FusedBottleneck, PlannedBlock
+from wsseg.nn.abn_blocks import BASIC_PAIRS, BOTTLENECK_PAIRS, FusedBlock, PlannedBlock
 
 
 class FusedTimmBasicBlock(FusedBlock, BasicBlock):
-    plain, pairs, activations = BasicBlock, FusedBasicBlock.pairs, ("act1", "act2")
+    plain, pairs, activations = BasicBlock, BASIC_PAIRS, ("act1", "act2")
 
 
 class FusedTimmBottleneck(PlannedBlock, Bottleneck):
-    plain, pairs, activations = Bottleneck, FusedBottleneck.pairs, ("act1", "act2", "act3")
+    plain, pairs, activations = Bottleneck, BOTTLENECK_PAIRS, ("act1", "act2", "act3")
 
 
 _FUSED = {fused.plain: fused for fused in (FusedTimmBasicBlock, FusedTimmBottleneck)}

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from wsseg.ops.kernels.rows import dense, fits_row_kernels, launch_on_rows, launch_summing_rows
+from wsseg.ops.kernels.layouts import contiguous
+from wsseg.ops.kernels.rows import fits_row_kernels, launch_on_rows, launch_summing_rows
 
 
 class Folded(NamedTuple):
@@ -21,14 +22,14 @@ class Folded(NamedTuple):
 def fold_norm(weight: Tensor, bias: Tensor, gain: Tensor, shift: Tensor, dtype: torch.dtype) -> Folded:
     """The linear layer that maps x to `linear(x * gain + shift, weight, bias)`."""
     if _fits(dtype, weight, bias, gain, shift):
-        return Folded(*_FoldNorm.apply(dtype, *map(dense, (weight, bias, gain, shift))))
+        return Folded(*_FoldNorm.apply(dtype, *map(contiguous, (weight, bias, gain, shift))))
     return Folded((weight * gain).to(dtype), bias.addmv(weight, shift))
 
 
 def fold_scale(weight: Tensor, bias: Tensor, scale: Tensor, dtype: torch.dtype) -> Folded:
     """The linear layer that maps x to `linear(x, weight, bias) * scale`."""
     if _fits(dtype, weight, bias, scale):
-        return Folded(*_FoldScale.apply(dtype, *map(dense, (weight, bias, scale))))
+        return Folded(*_FoldScale.apply(dtype, *map(contiguous, (weight, bias, scale))))
     return Folded((weight * scale[:, None]).to(dtype), bias * scale)
 
 
@@ -50,7 +51,7 @@ class _FoldNorm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *folded_grads: Tensor) -> tuple[Tensor | None, ...]:
         weight, gain, shift = ctx.saved_tensors
-        grads, weight_grad = [*map(dense, folded_grads)], torch.empty_like(weight)
+        grads, weight_grad = [*map(contiguous, folded_grads)], torch.empty_like(weight)
         gain_grad, shift_grad = launch_summing_rows(
             "fold_norm_backward", grads[0], *grads, weight, gain, shift, weight_grad, sums=2
         )
@@ -70,7 +71,7 @@ class _FoldScale(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *folded_grads: Tensor) -> tuple[Tensor | None, ...]:
-        parameters, grads = ctx.saved_tensors, [*map(dense, folded_grads)]
+        parameters, grads = ctx.saved_tensors, [*map(contiguous, folded_grads)]
         results = [torch.empty_like(each) for each in parameters]
         launch_on_rows("fold_scale_backward", grads[0], *grads, *parameters, *results)
         return None, *results

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wsseg.ops.kernels.backend import launch, needs_dispatcher, uses_kernels
+from wsseg.ops.kernels.layouts import channels_last, is_channels_last
 
 _ROWS = torch.channels_last
 _ACCESS = 8  # channels
@@ -29,13 +30,9 @@ def _suits_kernels(coarse: Tensor, fine: Tensor) -> bool:
         and uses_kernels(coarse)
         and coarse.dtype == fine.dtype
         and coarse.element_size() == 2
-        and all(map(_is_by_rows, (coarse, fine)))
+        and all(is_channels_last(each) and each.shape[1] % _ACCESS == 0 for each in (coarse, fine))
         and 0 < fine[:, 0].numel() * (coarse.shape[1] + fine.shape[1]) < _MOST_VALUES
     )
-
-
-def _is_by_rows(maps: Tensor) -> bool:
-    return maps.is_contiguous(memory_format=_ROWS) and maps.shape[1] % _ACCESS == maps.data_ptr() % 16 == 0
 
 
 def _sizes(coarse: torch.Size, out: torch.Size) -> tuple[int, ...]:
@@ -55,7 +52,7 @@ class _Join(torch.autograd.Function):
         resized, grad_fine = grad.tensor_split([ctx.shape[1]], dim=1)
         if torch.is_grad_enabled():  # for a second derivative
             return _resize_backward(resized, grad.shape[2:], ctx.shape, False), grad_fine
-        grad = grad if _is_by_rows(grad) else grad.clone(memory_format=_ROWS)
+        grad = channels_last(grad)
         grad_coarse = torch.empty(ctx.shape, dtype=grad.dtype, device=grad.device, memory_format=_ROWS)
         launch("join_backward", grad, grad.dtype, *_sizes(ctx.shape, grad.shape), grad, grad_coarse)
         return grad_coarse, grad_fine

@@ -21,7 +21,7 @@ def _suits_onednn(inputs: Tensor) -> bool:
     return (
         _PREFERS_ONEDNN
         and not needs_dispatcher(inputs)
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and inputs.is_cpu
         and inputs.dtype == torch.float32
         and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))

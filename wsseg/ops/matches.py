@@ -9,9 +9,11 @@ from torch import Tensor
 from wsseg.ops.checks import check_device, check_dtype
 from wsseg.ops.kernels.backend import uses_kernels
 from wsseg.ops.kernels.registration import register
+from wsseg.ops.linear import linear
 
 _WIDEST_FUSED = 256  # A block of queries stays in shared memory.
-_REFERENCE_VALUES = 2**24  # of the product, at a time
+# The reference makes the product in pieces. On a CPU they are small enough to stay in its cache.
+_PIECE_ROWS, _PIECE_VALUES, _CPU_PIECE_VALUES = 2048, 2**24, 2**19
 
 
 def best_matches(tokens: Tensor, bank: Tensor) -> Tensor:
@@ -42,10 +44,14 @@ def best_matches(tokens: Tensor, bank: Tensor) -> Tensor:
 
 def reference(rows: Tensor, bank: Tensor) -> Tensor:
     """(Q, D) and (B, T, D) -> (Q, B)."""
-    columns = bank.flatten(0, 1).T
-    pieces = rows.split(max(1, _REFERENCE_VALUES // columns.shape[1]))
-    with torch.autocast(rows.device.type, enabled=False):
-        return torch.cat([(piece @ columns).unflatten(1, bank.shape[:2]).amax(dim=2) for piece in pieces])
+    values = _CPU_PIECE_VALUES if rows.is_cpu else _PIECE_VALUES
+    groups = bank.split(max(1, values // (_PIECE_ROWS * bank.shape[1])))
+    pieces = []
+    with torch.no_grad(), torch.autocast(rows.device.type, enabled=False):
+        for piece in rows.split(_PIECE_ROWS):
+            products = (linear(piece, group.flatten(0, 1)).unflatten(1, group.shape[:2]) for group in groups)
+            pieces.append(torch.cat([each.amax(dim=2) for each in products], dim=1))
+        return torch.cat(pieces)
 
 
 def _has_kernel(rows: Tensor) -> bool:

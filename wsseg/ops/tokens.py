@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from wsseg.ops.fold import Folded
-from wsseg.ops.kernels.rows import dense, fits_row_kernels, launch_on_rows, launch_summing_rows
+from wsseg.ops.kernels.layouts import contiguous
+from wsseg.ops.kernels.rows import fits_row_kernels, launch_on_rows, launch_summing_rows
 
 _WIDEST_TOKEN = 1536  # that a warp holds in its registers
 
@@ -25,7 +26,7 @@ def add_and_norm(tokens: Tensor, update: Tensor, bias: Tensor, eps: float) -> tu
     is_narrow = tokens.dtype == update.dtype and not torch.is_grad_enabled()
     has_kernel = (is_narrow or tokens.dtype == torch.float32) and tokens.shape[2] <= _WIDEST_TOKEN
     if has_kernel and fits_row_kernels(update, update.dtype):
-        return _AddAndNorm.apply(dense(tokens), dense(update), dense(bias.float()), eps)
+        return _AddAndNorm.apply(contiguous(tokens), contiguous(update), contiguous(bias.float()), eps)
     sums = tokens + update + bias.to(tokens.dtype)
     return sums, F.layer_norm(sums, sums.shape[2:], eps=eps).to(update.dtype)
 
@@ -69,7 +70,7 @@ class _AddAndNorm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
         normed, inverse_stds = ctx.saved_tensors
-        grads = [*map(dense, output_grads)]
+        grads = [*map(contiguous, output_grads)]
         results = [torch.empty_like(each) for each in grads]
         [bias_grad] = launch_summing_rows(
             "add_and_norm_backward", normed, *grads, normed, inverse_stds, *results
@@ -88,7 +89,7 @@ class _ProjectThree(torch.autograd.Function):
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
         normed, weight = ctx.saved_tensors
         grad = normed.new_empty((*normed.shape[:2], len(weight)))
-        [bias_grad] = launch_summing_rows("join_three", grad, *map(dense, output_grads), grad)
+        [bias_grad] = launch_summing_rows("join_three", grad, *map(contiguous, output_grads), grad)
         return (
             grad @ weight if ctx.needs_input_grad[0] else None,
             _weight_grad(grad, normed) if ctx.needs_input_grad[1] else None,

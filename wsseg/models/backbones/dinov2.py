@@ -102,9 +102,9 @@ class _Embeddings(nn.Module):
         width, patch = vit["hidden_size"], vit["patch_size"]
         self.grid, self.registers = vit["image_size"] // patch, vit["num_register_tokens"]
         self.antialias = bool(vit["antialias"])
-        self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
+        self.cls_token = nn.Parameter(_random_tokens(1, width))
         # Bicubic resizing has no deterministic backward, and these gain nothing from a short fine-tuning.
-        positions = 0.02 * torch.randn(1, 1 + self.grid**2, width)
+        positions = _random_tokens(1 + self.grid**2, width)
         self.position_embeddings = nn.Parameter(positions, requires_grad=False)
         if self.registers:
             self.register_tokens = nn.Parameter(torch.zeros(1, self.registers, width))
@@ -152,6 +152,12 @@ class _Embeddings(nn.Module):
         with torch.autocast(grid.device.type, enabled=False):
             down, across = (self._resized(identity, side, self.grid)[0, 0] for side in (height, width))
             return down @ grid @ across.T
+
+
+def _random_tokens(count: int, width: int) -> Tensor:
+    tokens = torch.empty(1, count, width)
+    # On the meta device, drawing would import torch's compiler, which takes a second.
+    return tokens if tokens.is_meta else 0.02 * tokens.normal_()
 
 
 class _Linear(nn.Linear):

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from torch import Tensor, nn
-from torchvision.models.resnet import BasicBlock, Bottleneck
 
 from wsseg.models.features import MASK_STRIDE, Backbone, Features
 
@@ -12,6 +11,8 @@ class ResNet(Backbone):
     has_resnet_stem = True  # lets convert_batchnorm fuse bn1, relu and maxpool
 
     def __init__(self, depths: Sequence[int], bottleneck: bool, width: int, stride: int) -> None:
+        from torchvision.models.resnet import BasicBlock, Bottleneck  # slow to import
+
         super().__init__()
         block = Bottleneck if bottleneck else BasicBlock
         self.conv1 = nn.Conv2d(3, width, 7, stride=2, padding=3, bias=False)

@@ -13,8 +13,7 @@ from torch import Tensor
 from wsseg.ops.abn.bottleneck_plan import BottleneckPlan
 from wsseg.ops.abn.common import refuse_second_derivatives
 from wsseg.ops.abn.convolutions import has_blas
-
-_ROWS = torch.channels_last
+from wsseg.ops.kernels.layouts import channels_last
 
 
 def planned_bottleneck(x: Tensor, plan: BottleneckPlan, parameters: Sequence[Tensor]) -> Tensor | None:
@@ -23,18 +22,12 @@ def planned_bottleneck(x: Tensor, plan: BottleneckPlan, parameters: Sequence[Ten
     return _Bottleneck.apply(x, plan, *parameters) if can_run else None
 
 
-def _rows(x: Tensor) -> Tensor:
-    if x.is_contiguous(memory_format=_ROWS) and x.data_ptr() % 16 == 0:
-        return x
-    return x.clone(memory_format=_ROWS)
-
-
 class _Bottleneck(torch.autograd.Function):
     """The names are those of `BottleneckPlan`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, plan: BottleneckPlan, *_: Tensor) -> Tensor:
-        x, out = _rows(x), x.new_empty_strided(*plan.outer)
+        x, out = channels_last(x), x.new_empty_strided(*plan.outer)
         state = x.new_empty(plan.state.size, dtype=torch.uint8)  # bytes, which no hook may round
         plan.forward(state, state.new_empty(plan.forward_scratch.size), x, out)
         ctx.plan = plan
@@ -45,7 +38,7 @@ class _Bottleneck(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives()
         plan, (state, x, out) = ctx.plan, ctx.saved_tensors
-        x, out, grad = _rows(x), _rows(out), _rows(grad)  # hooks may hand back another layout
+        x, out, grad = map(channels_last, (x, out, grad))  # hooks may hand back another layout
         grads, grad_x = x.new_empty(plan.grads.size // 4, dtype=torch.float32), torch.empty_like(x)
         scratch = state.new_empty(plan.backward_scratch.size)
         plan.backward(state, scratch, x, out, grad, grads, grad_x)

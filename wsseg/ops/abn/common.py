@@ -85,6 +85,13 @@ def laid_out_like(tensor: Tensor, like: Tensor) -> Tensor:
     return torch.empty_like(like).copy_(tensor)
 
 
+def to_keep(x: Tensor, out: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor | None]:
+    """The tensors that backward needs: its `kept` and `joined`."""
+    if norm.invert:
+        return out, residual
+    return x, None if residual is None or norm.activation.kind == IDENTITY else out
+
+
 def refuse_second_derivatives() -> None:
     """For a backward. `once_differentiable` can drop a gradient penalty without a word."""
     if torch.is_grad_enabled():

@@ -14,8 +14,8 @@ from torch import Tensor
 from wsseg.ops.abn.common import Norm, address, dense
 from wsseg.ops.abn.rebuild import Geometry, convolution_backward
 from wsseg.ops.kernels.backend import DTYPE_CODES, launch_raw, uses_kernels
+from wsseg.ops.kernels.layouts import is_channels_last
 
-_ROWS = torch.channels_last
 PLAIN = Geometry((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
 
 
@@ -59,7 +59,7 @@ class Convolutions:
         if not (needs_x or needs_weight):
             return None, None
         product = self._as_product(x, weight, stage)
-        if product is None or not _by_rows(grad) or not (add_to is None or _by_rows(add_to)):
+        if product is None or not is_channels_last(grad) or not (add_to is None or is_channels_last(add_to)):
             mask = (needs_x, needs_weight, False)
             grad_x, grad_weight, _ = convolution_backward(grad, x, weight, None, *stage.geometry, mask)
             if needs_x and add_to is not None:
@@ -86,12 +86,10 @@ class Convolutions:
         pixels = samples * height * width
         fits = channels == inputs and 0 < pixels < 2**31 and weight.get_device() == self.blas[0]
         return (
-            (*self.blas, pixels, inputs, outputs) if fits and _by_rows(x) and weight.is_contiguous() else None
+            (*self.blas, pixels, inputs, outputs)
+            if fits and is_channels_last(x) and weight.is_contiguous()
+            else None
         )
-
-
-def _by_rows(x: Tensor) -> bool:
-    return x.is_contiguous(memory_format=_ROWS)
 
 
 def cast_weights(weights: list[Tensor], dtype: torch.dtype) -> list[Tensor]:

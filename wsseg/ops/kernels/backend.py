@@ -105,7 +105,6 @@ def _current_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
-@torch.compiler.assume_constant_result
 def _kernels_ready(choice: str, device: int | None) -> bool:
     failure = _failure(device)
     if failure is not None:
@@ -113,6 +112,10 @@ def _kernels_ready(choice: str, device: int | None) -> bool:
             raise BuildError(f"The CUDA kernels are not available. {failure}")
         _warn_once(failure)
     return failure is None
+
+
+# All that `torch.compiler.assume_constant_result` does, besides taking a second to import the compiler.
+_kernels_ready._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -126,7 +129,7 @@ def _failure(device: int | None) -> str | None:
     """Why the kernels cannot run on a GPU, if they cannot. Trying another would take memory on that one."""
     try:
         function, pack = _launcher("probe")
-    except (OSError, ImportError) as error:
+    except OSError as error:
         return str(error)
     device = torch.cuda.current_device() if device is None else device
     if status := function(pack(device, _current_stream(device))):

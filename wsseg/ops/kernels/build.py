@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 
 import filelock
+import ninja
 import torch
 
 _PACKAGE = Path(__file__).resolve().parents[2]
@@ -122,8 +123,6 @@ def _version(compiler: Path) -> str:
 
 
 def _compile(compiler: Path, targets: list[str], library: Path) -> None:
-    import ninja
-
     flags = list(_FLAGS)
     for target in targets:
         number = target.removesuffix("+PTX")

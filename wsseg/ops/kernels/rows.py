@@ -14,12 +14,6 @@ def fits_row_kernels(matrix: Tensor, dtype: torch.dtype) -> bool:
     return is_supported and not needs_dispatcher(matrix) and uses_kernels(matrix)
 
 
-def dense(tensor: Tensor) -> Tensor:
-    """Contiguous, and aligned for 16-byte accesses."""
-    tensor = tensor.contiguous()
-    return tensor.clone() if tensor.data_ptr() % 16 else tensor
-
-
 def launch_on_rows(name: str, like: Tensor, *arguments: object) -> None:
     """`like` (..., width) gives the kernel its 16-bit type and its sizes."""
     launch(name, like, like.dtype, like.shape[:-1].numel(), like.shape[-1], *arguments)
