@@ -29,6 +29,8 @@ _TIMM_NAMES = {
     "layernorm": "norm",
 }
 Encoder = Callable[[Any, Tensor], Tensor]  # a model and images -> tokens (N, h * w, D)
+# The tokens and the gradient that has come furthest, and the figures by their name and unit.
+Measured = tuple[list[Tensor], dict[tuple[str, str], float]]
 
 
 def our_tokens(model: Any, images: Tensor) -> Tensor:
@@ -76,10 +78,7 @@ def product_rate(bench: Bench) -> float:
     return 2 * len(matrix) ** 3 / bench.device_time(lambda: matrix @ matrix) * 1e6
 
 
-def measure(
-    bench: Bench, model: nn.Module, encode: Encoder, images: Tensor, tokens_grad: Tensor
-) -> tuple[list[Tensor], dict[tuple[str, str], float]]:
-    """The tokens and the gradient that has come furthest, and the figures by their name and unit."""
+def measure(bench: Bench, model: nn.Module, encode: Encoder, images: Tensor, tokens_grad: Tensor) -> Measured:
     model = copy.deepcopy(model).to(bench.device)
 
     def step() -> Tensor:
@@ -109,20 +108,23 @@ def run(bench: Bench) -> Iterator[Row]:
     images = torch.randn(count, 3, side, side, device=bench.device)
     tokens_grad = torch.randn(count, (side // vit["patch_size"]) ** 2, vit["hidden_size"]).to(images)
 
-    contenders: list[tuple[nn.Module, Encoder]] = [(network.backbone, our_tokens), (twin, timm_tokens)]
-    if bench.compile:
-        contenders.append((twin, torch.compile(timm_tokens, dynamic=False)))
-    results, figures = [], []
-    for model, encode in contenders:
-        found, measured = measure(bench, model, encode, images, tokens_grad)
-        results.append(found)
-        figures.append(measured)
+    def measured(model: nn.Module, encode: Encoder) -> Measured:
+        found = measure(bench, model, encode, images, tokens_grad)
         torch.cuda.empty_cache()  # of the graph's pool, which would count for the next one
-    error = check_agreement(name, results[0], results[1], 0.05 if bench.on_gpu else 1e-3)
-    for figure, unit in figures[0]:
-        ours, eager, *compiled = (each[figure, unit] for each in figures)
-        row = Row(f"{name}: {figure}", unit, ours, eager, *compiled, notes={"error": error})
-        if figure == "step" and bench.on_gpu:
-            rate = operations(vit, count, side) / ours * 1e3
-            row.notes |= {"TFLOP/s": rate / 1e12, "share of a large product's": rate / product_rate(bench)}
-        yield row
+        return found
+
+    ours = {"": measured(network.backbone, our_tokens)}
+    if bench.on_gpu:
+        with bench.memory_cap(8 * 2**30):
+            ours[", within 8 GiB"] = measured(network.backbone, our_tokens)
+    expected, eager = measured(twin, timm_tokens)
+    compiled = measured(twin, torch.compile(timm_tokens, dynamic=False))[1] if bench.compile else {}
+    for label, (results, figures) in ours.items():
+        error = check_agreement(name, results, expected, 0.05 if bench.on_gpu else 1e-3)
+        for (figure, unit), value in figures.items():
+            notes: dict[str, float | str] = {"error": error}
+            if figure == "step" and bench.on_gpu:
+                rate = operations(vit, count, side) / value * 1e3
+                notes |= {"TFLOP/s": rate / 1e12, "share of a large product's": rate / product_rate(bench)}
+            peers = eager[figure, unit], compiled.get((figure, unit))
+            yield Row(f"{name}{label}: {figure}", unit, value, *peers, notes=notes)

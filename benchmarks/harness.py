@@ -1,11 +1,12 @@
 """Checks that contenders agree, then measures them."""
 
+import contextlib
 import functools
 import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -193,6 +194,16 @@ class Bench:
         pooled = [each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"])]
         kept_free = sum(each["total_size"] - each["allocated_size"] for each in pooled)
         return (torch.cuda.max_memory_allocated() + kept_free) / 2**20
+
+    @contextlib.contextmanager
+    def memory_cap(self, limit: int) -> Iterator[None]:
+        """Lets torch take only `limit` bytes of the GPU, as on a smaller card."""
+        card = torch.cuda.get_device_properties(self.device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, limit / card))
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
 
     def synchronize(self) -> None:
         if self.on_gpu:

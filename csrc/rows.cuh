@@ -15,7 +15,7 @@ __device__ __forceinline__ int64_t first_row() { return int64_t(blockIdx.x) * kR
 __device__ __forceinline__ int64_t row_step() { return int64_t(gridDim.x) * kRowWarps; }
 
 // Adds up the warps' sums of the N columns from `column` on, in a fixed order, into this block's row of `partials`.
-// All threads of the block call it. Python adds the blocks' rows, so no atomic operation is needed.
+// All threads of the block call it. `add_parts` then adds the blocks' rows, so no atomic operation is needed.
 template <int N>
 __device__ __forceinline__ void store_column_sums(float* partials, int width, int column, Vec<float, N> sums) {
   __shared__ Vec<float, N> by_thread[kRowThreads];

@@ -101,12 +101,12 @@ __global__ void __launch_bounds__(kRowThreads, kMost == kNarrow ? 2 : 1)
   }
 }
 
-// In place: `hidden` becomes its GELU, and `grad`, the gradient by that, becomes the gradient by `hidden`.
+// Writes the GELU of `hidden`, and turns `grad`, the gradient by that, into the gradient by `hidden`.
 // The tanh form of GELU is x * sigmoid(x * (kLinear + kCubic * x^2)).
 template <typename T>
 __global__ void __launch_bounds__(kRowThreads)
-    gelu_backward_kernel(int64_t rows, int width, T* __restrict__ hidden, T* __restrict__ grad,
-                         float* __restrict__ partials) {
+    gelu_backward_kernel(int64_t rows, int width, const T* __restrict__ hidden, T* __restrict__ activated,
+                         T* __restrict__ grad, float* __restrict__ partials) {
   constexpr int kV = kWidth<T>;
   constexpr float kLinear = 1.5957691216f, kCubic = 0.044715f * kLinear;
   const int column = strip_column<kV>();
@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kRowThreads)
       grads[i] *= gate + values[i] * (1 - gate) * (kLinear + 3 * kCubic * x * x);
       sums[i] += grads[i];
     }
-    store(hidden + at, values);
+    store(activated + at, values);
     store(grad + at, grads);
   }
   store_column_sums(partials, width, column, sums);
@@ -173,11 +173,11 @@ void add_and_norm_backward(cudaStream_t stream, Dtype dtype, int64_t rows, int w
 }
 
 void gelu_backward(cudaStream_t stream, Dtype dtype, int64_t rows, int width, int parts, float* partials,
-                   void* hidden, void* grad) {
+                   const void* hidden, void* activated, void* grad) {
   dispatch_half(dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     launch(gelu_backward_kernel<T>, strips<kWidth<T>>(parts, width), kRowThreads, 0, stream, rows, width, hidden,
-           grad, partials);
+           activated, grad, partials);
   });
 }
 

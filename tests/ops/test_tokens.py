@@ -21,6 +21,8 @@ def check(ours, plain, inputs, dtype):
 
     for value, truth in zip([*found, *found_grads], [*expected, *expected_grads], strict=True):
         assert (value - truth).norm() <= 2 * torch.finfo(dtype).eps * truth.norm()
+    for value, truth in zip(torch.no_grad()(ours)(*inputs), expected, strict=True):
+        assert (value - truth).norm() <= 2 * torch.finfo(dtype).eps * truth.norm()
     assert all(map(torch.equal, torch.autograd.grad(found, inputs, grads), found_grads))
 
 
@@ -61,7 +63,9 @@ def test_query_key_and_value_with_a_folded_norm(device, width, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("width", [8, 20, 72])
-def test_feed_forward_with_a_folded_norm_and_scale(device, width, dtype):
+@pytest.mark.parametrize("kept_share", [0, 1])
+def test_feed_forward_with_a_folded_norm_and_scale(device, width, dtype, kept_share, monkeypatch):
+    monkeypatch.setattr("wsseg.ops.tokens._KEPT_SHARE", kept_share)
     normed, weight, *others = draw(
         device, (3, 23, width), (4 * width, width), 4 * width, width, width, (width, 4 * width), width, width
     )

@@ -15,6 +15,7 @@ from wsseg.ops.kernels.layouts import contiguous
 from wsseg.ops.kernels.rows import fits_row_kernels, launch_on_rows, launch_summing_rows
 
 _WIDEST_TOKEN = 1536  # that a warp holds in its registers
+_KEPT_SHARE = 1 / 128  # of the GPU's memory, for one block's hidden layer: under a tenth for twelve blocks
 
 
 def add_and_norm(tokens: Tensor, update: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -41,11 +42,15 @@ def project_three(normed: Tensor, layer: Folded) -> tuple[Tensor, ...]:
 def feed_forward(normed: Tensor, first: Folded, second_weight: Tensor) -> Tensor:
     """Two linear layers round a GELU, without the second's bias.
 
-    The kernels take GELU's tanh form, which cuBLAS applies as it writes. It is off by under 0.0005.
+    The kernels take GELU's tanh form, which cuBLAS can apply as it writes. It is off by under 0.0005.
     """
-    if fits_row_kernels(normed, normed.dtype):
+    if not fits_row_kernels(normed, normed.dtype):
+        return F.linear(F.gelu(_linear(normed, *first)), second_weight)
+    if any(each.requires_grad for each in (normed, *first, second_weight)):
         return _FeedForward.apply(normed, *first, second_weight)
-    return F.linear(F.gelu(_linear(normed, *first)), second_weight)
+    bias = first.bias.to(normed.dtype)
+    activated = torch._addmm_activation(bias, normed.flatten(0, 1), first.weight.T, use_gelu=True)
+    return F.linear(activated.unflatten(0, normed.shape[:2]), second_weight)
 
 
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -98,24 +103,29 @@ class _ProjectThree(torch.autograd.Function):
 
 
 class _FeedForward(torch.autograd.Function):
-    """Backward computes the hidden layer again: keeping it would take two fifths of a block's memory."""
+    """Backward computes the GELU again, and on a small card the hidden layer too."""
 
     @staticmethod
     def forward(ctx: Any, normed: Tensor, weight: Tensor, bias: Tensor, second_weight: Tensor) -> Tensor:
-        bias = bias.to(weight.dtype)
-        ctx.save_for_backward(normed, weight, bias, second_weight)
-        hidden = torch._addmm_activation(bias, normed.flatten(0, 1), weight.T, use_gelu=True)
-        return F.linear(hidden.unflatten(0, normed.shape[:2]), second_weight)
+        hidden = _linear(normed, weight, bias)
+        ctx.save_for_backward(normed, weight, bias, second_weight, hidden if _has_room_for(hidden) else None)
+        return F.linear(F.gelu(hidden, approximate="tanh"), second_weight)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
-        normed, weight, bias, second_weight = ctx.saved_tensors
-        hidden, grad = F.linear(normed, weight, bias), output_grad @ second_weight
-        [bias_grad] = launch_summing_rows("gelu_backward", hidden, hidden, grad)  # overwrites both
+        normed, weight, bias, second_weight, hidden = ctx.saved_tensors
+        hidden = _linear(normed, weight, bias) if hidden is None else contiguous(hidden)
+        activated, grad = torch.empty_like(hidden), output_grad @ second_weight
+        [bias_grad] = launch_summing_rows("gelu_backward", hidden, hidden, activated, grad)  # changes `grad`
         return (
             grad @ weight if ctx.needs_input_grad[0] else None,
             _weight_grad(grad, normed) if ctx.needs_input_grad[1] else None,
             bias_grad,
-            _weight_grad(output_grad, hidden) if ctx.needs_input_grad[3] else None,
+            _weight_grad(output_grad, activated) if ctx.needs_input_grad[3] else None,
         )
+
+
+def _has_room_for(hidden: Tensor) -> bool:
+    card = torch.cuda.get_device_properties(hidden.device).total_memory
+    return hidden.nbytes <= _KEPT_SHARE * card * torch.cuda.get_per_process_memory_fraction(hidden.device)

@@ -24,4 +24,6 @@ def launch_summing_rows(name: str, like: Tensor, *arguments: object, sums: int =
     parts = min(1 + like.shape[:-1].numel() // _ROWS_PER_PART, _MOST_PARTS)
     partials = like.new_empty((sums, parts, like.shape[-1]), dtype=torch.float32)
     launch_on_rows(name, like, parts, partials, *arguments)
-    return partials.sum(dim=1)
+    totals = partials.new_empty((sums, like.shape[-1]))
+    launch("add_parts", like, *partials.shape, partials, totals)
+    return totals
