@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 EVIDENCE = ("tag_probability", "peak", "area")
+FEATURE_NAMES = ("logit(tag_probability)", "logit(peak)", "log(area)")
 FLOOR = 0.001  # probabilities nearer than this to 0 or 1 are not told apart
 AREA_FLOOR = 0.0001
 
