@@ -15,6 +15,7 @@ import torch
 import yaml
 from torch import Tensor
 
+from wsseg.config import migrations
 from wsseg.config.fields import PositiveCount, Range, Settings
 from wsseg.config.inference import InferenceSettings
 from wsseg.files import writing_atomically
@@ -184,6 +185,7 @@ def _from_format_1(checkpoint: Checkpoint) -> None:
     """wsseg 0.1 to format 2."""
     description = checkpoint["wsseg"]
     description |= {"pixels": {"legacy": True}, "image_side": None}
+    description["config"] = migrations.from_format_1(description["config"])
     description["inference"] |= {"background": True, "tile": None, "sharpen": None}
     description["inference"] |= {"min_region": 0.0, "stretch": False}
 
@@ -192,6 +194,7 @@ def _from_format_2(checkpoint: Checkpoint) -> None:
     """wsseg 0.2 to format 3."""
     description = checkpoint["wsseg"]
     description |= {"presence": None, "findings": {}}
+    description["config"] = migrations.from_format_2(description["config"])
 
 
 # Paths

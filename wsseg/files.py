@@ -159,7 +159,7 @@ class OutputFolder:
         if self.command in self._writing:  # What a killed command rewrote was not changed by the user.
             self._files = {name: entry for name, entry in self._files.items() if self.owns(name)}
         self._writing.add(self.command)
-        self.save()
+        self._save()
         try:
             yield
         finally:
@@ -168,7 +168,7 @@ class OutputFolder:
                     self.note(name)
             self._writing.remove(self.command)
             with suppress(OSError):  # On a full disk, the record stays as a kill would leave it.
-                self.save()
+                self._save()
 
     def note(self, name: str) -> None:
         """Take a finished file's digest now, so that a change made while the command runs is seen as one."""
@@ -176,7 +176,16 @@ class OutputFolder:
             self._files[name] = self.command, digest
             self._noted.add(name)
 
-    def save(self) -> None:
+    def write(self, name: str, content: bytes) -> None:
+        """Write one file under `work`, and record it at once."""
+        with writing_atomically(self.work / name) as file:
+            file.write(content)
+            if self.work == self.path:
+                self._keep_unless_owned(name)
+        self.note(name)
+        self._save()
+
+    def _save(self) -> None:
         files = [[name, *entry] for name, entry in self._files.items()]
         record = {"files": files, "writing": sorted(self._writing)}
         if any(record.values()):
@@ -201,8 +210,9 @@ class OutputFolder:
         shutil.rmtree(self.draft, ignore_errors=True)
 
     def remove(self, patterns: Collection[str]) -> None:
-        """Delete the matching files that are wsseg's own, and move the others aside."""
-        self._remove(_find(self.path, patterns))
+        """Of the matching files under `work`, delete those that are wsseg's, and move the others aside."""
+        if self.work == self.path:
+            self._remove(_find(self.path, patterns))
 
     def _remove(self, names: Iterable[str]) -> None:
         for name in names:

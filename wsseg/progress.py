@@ -13,7 +13,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Self, TextIO, TypeVar
 
-SECONDS_BETWEEN_LINES, SECONDS_BETWEEN_BARS = 5.0, 0.2
+SECONDS_BETWEEN_LINES = float(os.environ.get("WSSEG_PROGRESS_SECONDS") or 5)
+SECONDS_BETWEEN_BARS = 0.2
 
 Item = TypeVar("Item")
 
@@ -102,7 +103,7 @@ def showing_progress(shown: bool = True) -> Iterator[None]:
             while not over.wait(SECONDS_BETWEEN_BARS):
                 _screen.show()
 
-    earlier, _screen.shown, _screen.spoke_at = _screen.shown, shown, time.monotonic()
+    earlier, _screen.shown = _screen.shown, shown
     if shown and not earlier:
         threading.Thread(target=tick, daemon=True).start()
     try:
@@ -115,7 +116,10 @@ def showing_progress(shown: bool = True) -> Iterator[None]:
 class _Screen:
     def __init__(self) -> None:
         self.tasks: list[Progress] = []
-        self.shown, self.spoke_at = False, 0.0
+        self.reset()
+
+    def reset(self) -> None:
+        self.shown, self.spoke_at = False, time.monotonic()
         self.lock = threading.RLock()
         self._drawn = ""
 
@@ -142,6 +146,5 @@ def _clock(seconds: float) -> str:
 
 
 _screen = _Screen()
-# A fork may come while the thread holds the lock, and the child has no such thread.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(_screen, "lock", threading.RLock()))
+if hasattr(os, "register_at_fork"):  # A child has no thread to show tasks, or to let go of the lock.
+    os.register_at_fork(after_in_child=_screen.reset)

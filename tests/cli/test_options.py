@@ -15,6 +15,8 @@ from tests.run.runs import TINY, TINY_VIT, checkpoint, history, read_json, train
 from wsseg.cli.train import main
 from wsseg.data import open_dataset
 
+pytestmark = pytest.mark.slow
+
 CONFIGS = Path(__file__).parents[2] / "configs"
 # Every phase takes a step, and every class is seeded.
 SHORT = ["trainer.max_steps=5", "method.teach_start=0.8", "method.switch_tau=0", "model.head_channels=16"]

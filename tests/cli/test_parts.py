@@ -1,5 +1,6 @@
 """A user's own parts, callbacks and loggers, given to the train command by `_target_`."""
 
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -13,6 +14,8 @@ from tests.run.runs import TINY, assert_same_training, checkpoint, history, read
 from wsseg.cli import evaluate, export, predict, suggest
 from wsseg.cli import train as command
 from wsseg.cli.train import main
+
+pytestmark = pytest.mark.slow
 
 LIGHTNING = "lightning.pytorch"
 MINE = """
@@ -119,7 +122,7 @@ def test_a_part_without_a_target_is_refused(capsys, argument):
     with pytest.raises(SystemExit):
         train("run", argument)
 
-    assert "needs a _target_" in capsys.readouterr().err
+    assert re.search("needs a _target_|a mapping", capsys.readouterr().err)
 
 
 def test_model_checkpoint_keeps_the_best_step_and_changes_no_weight():

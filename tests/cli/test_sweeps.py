@@ -11,6 +11,8 @@ import yaml
 from tests.run.runs import PATIENCE, TINY, checkpoint, read_json
 from wsseg.cli.train import main, train
 
+pytestmark = pytest.mark.slow
+
 SHORT = [*TINY, "trainer.max_steps=2"]
 
 

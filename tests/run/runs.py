@@ -4,13 +4,16 @@ import csv
 import json
 import multiprocessing
 import os
+import re
 import resource
 import signal
 import time
 from pathlib import Path
 
+import pytest
 import torch
 import torch._dynamo  # The optimiser imports it on first use; the fork server should do so once.
+from PIL import Image
 
 import wsseg.training.run.launch  # noqa: F401
 from wsseg.cli.train import main
@@ -51,6 +54,27 @@ _processes.set_forkserver_preload([__name__])
 def train(out, *overrides):
     main([*TINY, f"out={out}", *overrides])
     return Path(out)
+
+
+def refusal(capsys, *arguments):
+    with pytest.raises(SystemExit) as caught:
+        main(list(map(str, arguments)))
+    assert caught.value.code == 1
+    return capsys.readouterr().err
+
+
+def write_photos(root, count=12):
+    root.mkdir()
+    rows = ["image,tags,split"]
+    for number in range(count):
+        Image.new("RGB", (40, 30), (20 * number, 0, 255 * (number % 2))).save(root / f"{number}.jpg")
+        rows.append(f"{number}.jpg,{'cat' if number % 2 else ''},{'val' if number < 2 else 'train'}")
+    (root / "tags.csv").write_text("\n".join(rows))
+    return [
+        *(key for key in TINY if not re.match(r"data\.(size|num_[tvc])", key)),
+        "data=folder",
+        "trainer.max_steps=2",
+    ]
 
 
 def checkpoint(run):

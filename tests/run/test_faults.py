@@ -14,6 +14,8 @@ import pytest
 from tests.run.runs import TINY, Launch, after_step, assert_same_training, checkpoint, train
 from wsseg.training.run import signals
 
+pytestmark = pytest.mark.slow
+
 
 def be_quick():
     signals.SECONDS_FOR_A_STEP = signals.SECONDS_TO_UNWIND = 0.2

@@ -17,6 +17,8 @@ from tests.run.runs import TINY, Launch, after_step, read_json, signal_self, tra
 from wsseg.cli.train import main
 from wsseg.training.run.callbacks import FiniteGuard
 
+pytestmark = pytest.mark.slow
+
 
 def wandb_records(folder):
     """For each launch, oldest first, the records of its .wandb file."""
@@ -110,6 +112,18 @@ def test_each_job_of_a_sweep_has_its_own_folder_and_wandb_run_in_one_group(home)
     first, second = (run_record(wandb_records(f"sweep/{job}")[0]) for job in (0, 1))
     assert first.run_id != second.run_id
     assert first.run_group == second.run_group != ""
+
+
+@pytest.mark.parametrize("keys", [[], ["logger.project=typed", "logger.run_name=typed too"]])
+def test_wandbs_variables_name_the_run_unless_keys_do_and_hold_on_resume(home, monkeypatch, keys):
+    with monkeypatch.context() as patch:
+        patch.setenv("WANDB_PROJECT", "plates")
+        patch.setenv("WANDB_NAME", "first try")
+        train("run", "logger=wandb", "trainer.max_steps=2", *keys)
+    main(["resume=run"])
+
+    names = {(run.project, run.display_name) for run in map(run_record, wandb_records("run"))}
+    assert names == {("typed", "typed too") if keys else ("plates", "first try")}
 
 
 def test_online_with_no_key_is_an_error_and_not_a_prompt(home, capsys, monkeypatch):

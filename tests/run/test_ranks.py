@@ -34,6 +34,8 @@ from wsseg.cli.train import main
 from wsseg.training.run import ranks as run_module
 from wsseg.training.run.ranks import run_on_local_ranks
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):

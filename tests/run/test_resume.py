@@ -34,6 +34,8 @@ from tests.run.runs import (
 from wsseg.cli.train import main
 from wsseg.training.run.provenance import fingerprint_teacher
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):

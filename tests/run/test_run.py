@@ -4,7 +4,6 @@ import errno
 import os
 import re
 import shutil
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -20,40 +19,22 @@ from tests.run.runs import (
     TINY,
     assert_same_training,
     checkpoint,
-    contents,
     history,
     read_json,
+    refusal,
     train,
+    write_photos,
 )
 from wsseg.cli import evaluate
-from wsseg.cli.train import main
+from wsseg.cli.train import main, requested_config
 from wsseg.training.module import WeakSegmenter
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     return train(tmp_path_factory.mktemp("runs") / "café (1) epoch=1 ${x}")
-
-
-def refusal(capsys, *arguments):
-    with pytest.raises(SystemExit) as caught:
-        main(list(map(str, arguments)))
-    assert caught.value.code == 1
-    return capsys.readouterr().err
-
-
-def write_photos(root, count=12):
-    root.mkdir()
-    rows = ["image,tags,split"]
-    for number in range(count):
-        Image.new("RGB", (40, 30), (20 * number, 0, 255 * (number % 2))).save(root / f"{number}.jpg")
-        rows.append(f"{number}.jpg,{'cat' if number % 2 else ''},{'val' if number < 2 else 'train'}")
-    (root / "tags.csv").write_text("\n".join(rows))
-    return [
-        *(key for key in TINY if not re.match(r"data\.(size|num_[tvc])", key)),
-        "data=folder",
-        "trainer.max_steps=2",
-    ]
 
 
 def test_evaluating_the_checkpoint_gives_the_runs_own_score(run):
@@ -86,6 +67,15 @@ def test_the_run_records_what_it_was_made_from(run):
         assert re.fullmatch("[0-9a-f]{40}", launch["git"]["commit"])
     assert record["data_fingerprint"]["train"] == checkpoint(run)["wsseg_run"]["train_fingerprint"]
     assert config == checkpoint(run)["wsseg"]["config"]
+    assert (config["method"]["name"], config["inference"]["size"]) == ("scratch", 32)
+
+
+def test_what_the_user_set_is_kept_apart_and_trains_the_same_run(run):
+    requested = requested_config(run)
+
+    assert "method" not in requested and "out" not in requested and requested["inference"] == {"size": 32}
+    main(["--config-dir", str(run), "--config-name", "requested", "out=again"])
+    assert_same_training(run, "again")
 
 
 def test_the_documented_command_repeats_a_run_with_any_number_of_workers(run):
@@ -109,42 +99,17 @@ def test_a_default_run_saves_its_last_step_and_says_where_things_are(capsys):
     printed = capsys.readouterr()
     assert checkpoint(run)["global_step"] == 7
     assert [row["step"] for row in history(run)] == ["2", "4", "6", "7"]
-    assert "Step 7/7: loss" in printed.out and "\r" not in printed.out + printed.err
-    assert "mIoU" in printed.out and printed.out.endswith(f"Pictures: {run / 'pictures'}\n")
+    assert "Method: scratch" in printed.out and "\r" not in printed.out + printed.err
+    assert "mIoU" in printed.out and printed.out.endswith(f"Report: {run / 'report.html'}\n")
 
 
-def test_a_terminal_gets_a_bar(capsys, monkeypatch):
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    train("run", "trainer.max_steps=2")
+@pytest.mark.parametrize("shown", [True, False])
+def test_progress_gives_the_steps_the_time_left_and_the_loss(capsys, monkeypatch, shown):
+    monkeypatch.setattr("wsseg.progress.SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("wsseg.progress.SECONDS_BETWEEN_BARS", 0.002)
+    train("run", f"trainer.enable_progress_bar={shown}")
 
-    printed = capsys.readouterr()
-    assert re.search(r"Training: 100%.*2/2.*loss", printed.err) and "Step 2/2" not in printed.out
-
-
-def test_an_earlier_run_is_replaced_only_when_asked_and_other_files_stay(run, capsys):
-    copy = Path(shutil.copytree(run, "copy"))
-    (copy / "notes.txt").write_text("mine")
-    before = contents(copy)
-
-    assert "overwrite=true" in refusal(capsys, *TINY, "out=copy")
-    assert "own teacher" in refusal(capsys, *TINY, "out=copy", "overwrite=true", "teacher=copy")
-    assert "Lightning refuses" in refusal(
-        capsys, *TINY, "out=copy", "overwrite=true", "+trainer.gradient_clip_algorithm=hard"
-    )
-    assert contents(copy) == before
-
-    train(copy, "overwrite=true", "trainer.max_steps=2")
-    assert [row["step"] for row in history(copy)] == ["2"]
-    assert (copy / "notes.txt").read_text() == "mine"
-
-
-def test_overwrite_spares_a_pictures_folder_that_no_run_made(capsys):
-    arguments = write_photos(Path("pictures"))
-    before = contents(".")
-
-    message = refusal(capsys, *arguments, "data.root=pictures", "out=.", "overwrite=true")
-
-    assert "pictures was not made by a training run" in message and contents(".") == before
+    assert bool(re.search(r"Training: \d+/12 steps, \d+:\d\d left, loss", capsys.readouterr().err)) == shown
 
 
 @pytest.mark.parametrize(
@@ -164,9 +129,9 @@ def test_overwrite_spares_a_pictures_folder_that_no_run_made(capsys):
         ("trainer.num_nodes=2", "torchrun or srun"),
         ("trainer.devices=5", "at least 5"),
         ("+trainer.max_epochs=3", "set trainer.max_steps"),
-        ("+trainer.speed=3", "no such argument"),
+        ("+trainer.speed=3", "unexpected keyword argument 'speed'"),
         ("inference.threshold=2", "threshold must be"),
-        ("ops=fast", "op back end"),
+        ("ops=fast", "ops must be"),
         ("ops=cuda", "needs a GPU"),
         ("resume=.", "holds neither"),
         ("resume=nowhere", "no file or folder 'nowhere'"),

@@ -1,8 +1,11 @@
 """wsseg-check: one report of a data set's classes, splits and faults."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from wsseg.cli.runner import Job, import_quickly, run_command
+from wsseg.cli.command import Command, Job, import_quickly
+from wsseg.config.command import CommandSettings, Values, section, with_reader
+from wsseg.config.data import DATA_SETTINGS
 
 ABOUT = """Say how the data is read, count each class and split, and list every fault and unread file.
 
@@ -22,15 +25,19 @@ one folder for each class, or images with a tags.csv:
 """
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    run_command("check_data", _run, argv, about=ABOUT)
+@dataclass(frozen=True, kw_only=True)
+class CheckSettings(CommandSettings):
+    data: Values = section(DATA_SETTINGS)
+    """The data set, as `wsseg-train` takes it."""
+    decode: bool = False
+    """Also decode every image in full, which finds damage in the middle of a file but is slower."""
 
 
-def _run(job: Job) -> None:
+def _run(job: Job[CheckSettings]) -> None:
     import_quickly("wsseg.data")
     from wsseg.data import check_dataset, open_dataset
 
-    report = check_dataset(open_dataset(job.config["data"]), decode=job.config["decode"])
+    report = check_dataset(open_dataset(with_reader(job.settings.data)), decode=job.settings.decode)
     print(report, end="\n\n", flush=True)
     if report.errors:
         raise ValueError(
@@ -42,3 +49,6 @@ def _run(job: Job) -> None:
 
 def _counted(messages: Sequence[str], noun: str) -> str:
     return f"{len(messages):,} {noun}{'s' if len(messages) > 1 else ''}"
+
+
+main = Command("check", CheckSettings, _run, ABOUT)

@@ -21,7 +21,7 @@ import textwrap
 import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -50,7 +50,6 @@ class Job(Generic[S]):
     config: Values  # only what the user set, as plain values
     arguments: tuple[str, ...]  # the command line that runs this job alone
     sweep: str | None = None  # the name that the jobs of one --multirun share
-    cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # closed when the job ends
 
     def output(self, patterns: Collection[str]) -> contextlib.AbstractContextManager[OutputFolder]:
         """`wsseg.files.output_folder` for `out` and `overwrite`. Other ranks than the first touch nothing."""
@@ -121,15 +120,15 @@ class Command(Generic[S]):
         flags += [f"--config-name={files.name}"] if files.name not in (None, self.name) else []
         return Job(self.name, schema.build(config), config, (*flags, *map(str, arguments)), sweep)
 
-    def launch(self, job: Job[S]) -> float | None:
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
         try:
             with (
                 StopRequest().obeyed((signal.SIGTERM,)),
                 showing_progress(is_first_rank()),
                 Progress("Working"),
-                job.cleanup,
             ):
-                return self.run(job)
+                yield
         except RuntimeError as error:
             if type(error).__name__ == "OutOfMemoryError":  # torch's, which this module must not import
                 raise ValueError(
@@ -150,16 +149,18 @@ class Command(Generic[S]):
             }
             print(to_yaml(self.resolve(config) if self.resolve else own | config), end="")
         elif flags.multirun:
-            Sweep(self.name, files, arguments, self.prepare, self._launch_or_report).run()
+            Sweep(self.name, files, arguments, self.prepare, self._run_or_report).run()
         else:
             job = self.prepare(files, arguments)
             if is_first_rank():
                 say(f"wsseg-{self.name} {wsseg.__version__}")  # PyTorch is about to take seconds to load.
-            self.launch(job)
+            with self.running():
+                self.run(job)
 
-    def _launch_or_report(self, job: Job[S]) -> float | None:
+    def _run_or_report(self, job: Job[S]) -> float | None:
         try:
-            return self.launch(job)
+            with self.running():
+                return self.run(job)
         except USER_ERRORS as error:
             report(error)
             raise

@@ -24,6 +24,7 @@ from wsseg.cli.arguments import Argument, escape
 from wsseg.cli.schema import Schema
 from wsseg.config.command import CommandSettings, Values, merged
 from wsseg.config.fields import did_you_mean
+from wsseg.config.migrations import upgraded
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package when installed from a wheel, beside it in a checkout.
@@ -43,9 +44,8 @@ class ConfigFiles:
         schema, latest = Schema(self.settings), {argument.name: argument for argument in arguments}
         if (model := latest.get("model")) and model.text.startswith("timm/"):
             latest = {"model.name": Argument("", "model.name", model.text)} | latest
-            latest["model"] = model._replace(text="timm")
         changes = [argument for argument in latest.values() if not self.selects_group(argument)]
-        config = self._load([argument for argument in latest.values() if argument not in changes])
+        config = upgraded(self._load([argument for argument in latest.values() if argument not in changes]))
         for change in changes:
             change.apply(config, schema.keys.get(change.name))
         quoted = re.findall(r"\$\{([\w.]+)", str(config))
@@ -100,7 +100,8 @@ class ConfigFiles:
 
     def _overrides(self, selection: Argument) -> list[str]:
         """In Hydra's grammar, which adds a group to the defaults list otherwise than it changes one."""
-        group, option, options = selection.name, selection.text, self.options(selection.name)
+        group, option = selection.name, re.sub("^timm/.*", "timm", selection.text)
+        options = self.options(group)
         if selection.as_sweep(None):
             raise ValueError(f"'{selection}' has several values. Add --multirun for one job each.")
         if not options:

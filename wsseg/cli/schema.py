@@ -89,7 +89,9 @@ class Schema:
         for name, value in self._entries(config):
             if value == "???" and name not in typed:
                 raise _required(name)
-            if key := self.keys.get(name):
+            if "_target_" in self._open_section(name, config):  # Its keys are the user's arguments.
+                assign(result, name, value)
+            elif key := self.keys.get(name):
                 if value is None and key.is_required:
                     raise _required(name)
                 if not (key.open and value in (None, "auto")):
@@ -142,15 +144,18 @@ class Schema:
                     f"'{key}' takes keys of its own, got {value!r}.{hint * (key in self.sections)}"
                 )
 
+    def _open_section(self, name: str, config: Values) -> Values:
+        """The values of the section that `name` lies in, if that takes further keys."""
+        top = name.partition(".")[0]
+        return config[top] if top in self.sections and self.sections[top].open_keys else {}
+
     def _keeps_unknown(
         self, name: str, config: Values, typed: Mapping[str, bool], quoted: Collection[str]
     ) -> bool:
         """A key that we lack is a slip if it was typed or is like one of ours, and else the user's own."""
-        top, is_nested, _ = name.partition(".")
+        is_nested = "." in name
         known = [*self.keys, *(key for key, section in self.sections.items() if not section.flat)]
-        takes_any = top in self.sections and self.sections[top].open_keys
-        if takes_any and "_target_" in config[top]:
-            return True
+        takes_any = bool(self._open_section(name, config))
         pluses = [plus for key, plus in typed.items() if _overlap(key, name)]
         if pluses and not (all(pluses) and (takes_any or not is_nested)):
             word = next(key for key in (*typed, name) if f"{key}.".startswith(f"{name}."))

@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import functools
 import os
 import shlex
 import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import wsseg
-from wsseg.cli.config import to_yaml
-from wsseg.cli.keys import INPUT_PATH_KEYS, assign, check_bounds, select
+from wsseg.cli.command import Command, Job, import_quickly
+from wsseg.cli.compose import to_yaml
 from wsseg.cli.parts import build_part, noting_faulty_parts
-from wsseg.cli.runner import Command, Job, import_quickly, require_path, run_command
-from wsseg.cli.train_config import LAUNCH_KEYS, Resumed, configure, family_of, find_resumed
-from wsseg.training.run.folder import RunFolder, is_first_rank, locked
+from wsseg.cli.train_config import new_config, preview, requested_config, resolved, resumed_config
+from wsseg.config.command import Values, merged
+from wsseg.config.run import TrainerSettings, TrainSettings, with_defaults
+from wsseg.progress import showing_progress
+from wsseg.training.run.folder import Resumed, RunFolder, check_out, find_resumed, is_first_rank
+from wsseg.workers import Workers, available_cores
 
 if TYPE_CHECKING:
     from wsseg.data import PhotoSet
-    from wsseg.data.report import Report
     from wsseg.inference.predictor import Predictor
-    from wsseg.training.run.plan import Plan
+    from wsseg.training.run.launch import Plan
 
-    _Checked = tuple[PhotoSet, Report, dict[str, str]]  # and the fingerprint of each split
-
-_SPLITS = ("train", "val")
+__all__ = ["main", "requested_config", "train"]
 
 ABOUT = """
 Train on images and their tags, then score. Writes checkpoints/last.ckpt, metrics.json and pictures.
@@ -43,10 +42,7 @@ examples:
   wsseg-train --multirun seed=0,1,2
   wsseg-train --config-dir outputs/mine --config-name config out=outputs/again
 """
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    run_command("train", _run, argv, about=ABOUT, configure=configure)
+_SPLITS = ("train", "val")
 
 
 def train(
@@ -68,92 +64,142 @@ def train(
     """
     if isinstance(overrides, str):
         raise TypeError(f"overrides takes a list, such as [{overrides!r}].")
-    command = Command("train", _run, configure, ABOUT)
     paths = [f"{key}={os.fspath(path)}" for key, path in (("data.root", data), ("out", out)) if path]
-    flags, job = command.parse([*overrides, *paths])
+    flags, files, arguments = main.parse([*overrides, *paths])
     if flags.multirun or flags.cfg or flags.help:
         raise ValueError("wsseg.train makes one run. Use the command for --multirun, --cfg and --help.")
+    job = main.prepare(files, arguments)
     try:
-        command.launch(job := command.prepare(job))
+        with main.running():
+            folder, _, config = _train(job)
     except SystemExit as stop:
         raise (KeyboardInterrupt if stop.code == 128 + signal.SIGINT else stop) from None
-    return wsseg.load(job.config["out"], backbone=build_part(job.config, "model.backbone"))
+    return wsseg.load(folder, backbone=build_part(config, "model.backbone"))
 
 
-def _run(job: Job) -> float | None:
-    """Returns the score for a sweeper."""
-    config = copy.deepcopy(job.config) | LAUNCH_KEYS
-    check_bounds(config)
-    resumed = find_resumed(job.config["resume"]) if job.config["resume"] else Resumed(None, None)
-    _make_paths_absolute(config, skip=("init",) if resumed.checkpoint else ())
-    out = Path(job.config["out"]) if job.config["out"] else resumed.folder
+class _Data(NamedTuple):
+    images: PhotoSet
+    warnings: Sequence[str]
+    fingerprints: dict[str, str]  # of each split
+
+
+def _train(job: Job[TrainSettings]) -> tuple[Path, float | None, Values]:
+    """Returns the run's folder, its score and its config."""
+    resumed, requested = _resumed(job.settings), new_config(job.config)
+    config = with_defaults(resumed_config(requested, resumed) if any(resumed) else requested)
+    out = Path(job.settings.out) if job.settings.out else resumed.out
     if out is not None and is_first_rank():
-        _check_out(out, resumed, job.config)
+        check_out(out, job.settings.overwrite, resumed, {key: config[key] for key in ("teacher", "init")})
+    data, saved = _load_libraries_and_data(config, resumed.checkpoint)
 
-    checked: Callable[[], _Checked] = functools.partial(_check_data, config["data"], None)
-    with contextlib.ExitStack() as meanwhile:
-        if "lightning" not in sys.modules:
-            from wsseg.cli.head_start import in_a_process, waking_the_gpu
-
-            if not resumed.checkpoint:  # which says how to read the images
-                checked = job.cleanup.enter_context(in_a_process(checked))
-            meanwhile.enter_context(waking_the_gpu(config["trainer"]))
-        import_quickly("wsseg.training.run.launch")
     from wsseg.training.datamodule import TaggedDataModule
-    from wsseg.training.defaults import fill_defaults
+    from wsseg.training.run import ranks
     from wsseg.training.run.hardware import choose_hardware
+    from wsseg.training.run.launch import Plan
     from wsseg.training.run.loggers import check_logger
-    from wsseg.training.run.plan import Plan
-    from wsseg.training.run.ranks import launcher_variables, run_on_local_ranks
     from wsseg.training.run.resume import compare_configs
-    from wsseg.training.run.trainer import check_trainer_settings
 
-    check_trainer_settings(config["trainer"])
+    for warning in data.warnings if is_first_rank() else ():
+        warnings.warn(warning, stacklevel=1)
     check_logger(config["logger"])
-    launcher = launcher_variables()
+    launcher = ranks.launcher_variables()
     hardware = choose_hardware(config["trainer"], launcher)
     if launcher:
         os.environ.update(launcher)
         config["trainer"] |= {"devices": len(hardware.devices), "num_nodes": hardware.num_nodes}
 
-    saved = resumed.description(config) if resumed.checkpoint else None
-    images, report, fingerprints = _check_data(config["data"], saved) if saved else checked()
-    report.raise_for_errors()
-    for warning in report.warnings if is_first_rank() else ():
-        print(f"Warning: {warning}", file=sys.stderr, flush=True)
-    fill_defaults(config, family_of(config), len(images.split("train")), hardware.on_gpu)
+    def completed(config: Values) -> Values:
+        records, background = data.images.split("train"), data.images.background
+        facts = {"num_images": len(records), "has_labels": any(record.has_labels for record in records)}
+        config = resolved(config, saved is None, on_gpu=hardware.on_gpu, background=background, **facts)
+        return config | {"data": config["data"] | {"background": background}}
+
+    notices = []
+    if saved is not None:  # Its test-time settings stay, whatever the defaults have become.
+        config["inference"] = saved["inference"] | requested.get("inference", {})
+        notices = compare_configs(
+            completed(saved["config"] | {"inference": saved["inference"]}), completed(config)
+        )
+    config = completed(config)
     if config["data"]["batch_size"] < hardware.num_ranks:
         raise ValueError(
             f"data.batch_size counts the images of all {hardware.num_ranks} ranks together, so it must be at "
             f"least {hardware.num_ranks}, but is {config['data']['batch_size']}."
         )
-    notices = []
-    if job.config["resume"]:
-        config["inference"] = job.config["inference"]  # An earlier release's run takes no later default.
-        earlier = saved["config"] if saved else resumed.config({})
-        notices = compare_configs(job.files.completed(earlier), config)
+    source = resumed.folder or resumed.checkpoint
     plan = Plan(
         config=config,
-        config_yaml=to_yaml(config),
+        requested=merged(requested_config(source), requested) if source else requested,
         hardware=hardware,
-        data=TaggedDataModule(images, seed=config["seed"], **config["data"]),
-        fingerprints=fingerprints,
+        data=TaggedDataModule(data.images, seed=config["seed"], **config["data"]),
+        fingerprints=data.fingerprints,
         part=functools.partial(build_part, config),
+        to_yaml=to_yaml,
         out=out,
-        overwrite=job.config["overwrite"],
-        resumed_checkpoint=resumed.checkpoint,
-        resumed_folder=resumed.folder,
+        overwrite=job.settings.overwrite,
+        resumed=resumed,
         notices=notices,
         program=_program(),
         arguments=job.arguments,
         sweep=job.sweep,
     )
-    work = functools.partial(_run_rank, plan)
-    folder, score = (
-        work() if launcher or hardware.num_ranks == 1 else run_on_local_ranks(work, hardware.num_ranks)
-    )
-    job.config["out"] = str(folder)
-    return score
+    if launcher or hardware.num_ranks == 1:
+        return *_run_rank(plan), config
+    with showing_progress(False):  # Rank 0 shows it.
+        return *ranks.run_on_local_ranks(functools.partial(_run_rank, plan), hardware.num_ranks), config
+
+
+def _resumed(settings: TrainSettings) -> Resumed:
+    if settings.resume is None:
+        return Resumed()
+    # With `out=X resume=X`, a job that is queued again needs no second command.
+    is_out = settings.out is not None and Path(settings.out).resolve() == Path(settings.resume).resolve()
+    if is_out and not RunFolder(settings.resume).has_started:
+        return Resumed()
+    return find_resumed(Path(settings.resume))
+
+
+def _load_libraries_and_data(config: Values, checkpoint: Path | None) -> tuple[_Data, Values | None]:
+    """The data, and the description in `checkpoint`, if any, which says how to read it.
+
+    Lightning takes seconds to import. Meanwhile another core checks the data, and a thread starts the GPU.
+    """
+    check = functools.partial(_check_data, config["data"])
+    head_start = "lightning" not in sys.modules and available_cores() > 1
+    with (
+        Workers(int(head_start and not checkpoint), forked=[check]) as process,
+        Workers(int(head_start)) as thread,
+    ):
+        if checkpoint is None:
+            checked = process.submit(check, None)
+        if head_start:
+            import_quickly("wsseg.training.run.gpu")
+            from wsseg.training.run.gpu import wake_gpu
+
+            thread.submit(wake_gpu, TrainerSettings.among(config["trainer"]))
+        import_quickly("wsseg.training.run.launch")
+        if checkpoint is None:
+            with showing_progress(False):  # The other process shows it.
+                return checked.result(), None
+
+    from wsseg.training.run.resume import read_resumed
+
+    saved = read_resumed(checkpoint)
+    return check(saved), saved["wsseg"]
+
+
+def _check_data(settings: Mapping[str, Any], resumed: Mapping[str, Any] | None) -> _Data:
+    with showing_progress(is_first_rank()):
+        from wsseg.data import PixelFormat, check_dataset, open_dataset
+
+        images = open_dataset(
+            settings, PixelFormat.from_dict(resumed["wsseg"]["pixels"]) if resumed else None
+        )
+        report = check_dataset(images, _SPLITS)
+        report.raise_for_errors()
+        return _Data(
+            images.settled(), report.warnings, {split: images.fingerprint([split]) for split in _SPLITS}
+        )
 
 
 def _run_rank(plan: Plan) -> tuple[Path, float | None]:
@@ -163,43 +209,13 @@ def _run_rank(plan: Plan) -> tuple[Path, float | None]:
         return run_rank(plan)
 
 
-def _make_paths_absolute(config: dict[str, Any], skip: Sequence[str]) -> None:
-    """So that the run can be scored, resumed and repeated from any directory."""
-    for key in INPUT_PATH_KEYS:
-        if (path := select(config, key)) is not None and key not in skip:
-            require_path(key, path)
-            assign(config, key, os.path.abspath(path))
-    weights = select(config, "model.weights")
-    if isinstance(weights, str) and os.path.exists(weights):
-        assign(config, "model.weights", os.path.abspath(weights))
-
-
-def _check_out(out: Path, resumed: Resumed, config: Mapping[str, Any]) -> None:
-    """Refuse at once, before the slow imports. The run checks again when it takes the folder for good."""
-    if not out.exists():
-        return
-    with locked(out):
-        folder = RunFolder(out)
-    folder.refuse_users_folders()
-    if resumed.folder is not None and out.samefile(resumed.folder):
-        return
-    if not config["overwrite"]:
-        folder.refuse_earlier_run()
-    replaced = [path.resolve() for path in (out, folder.checkpoint.parent, folder.checkpoint)]
-    for key in ("teacher", "init"):
-        if config[key] and Path(config[key]).resolve() in replaced:
-            raise ValueError(f"The run would overwrite its own {key} in {out}. Choose another out=.")
-
-
-def _check_data(settings: Mapping[str, Any], saved: Mapping[str, Any] | None) -> _Checked:
-    from wsseg.data import PixelFormat, check_dataset, open_dataset
-
-    photo_set = open_dataset(settings, PixelFormat.from_dict(saved.get("pixels")) if saved else None)
-    report = check_dataset(photo_set, _SPLITS, progress=is_first_rank() and sys.stderr.isatty())
-    fingerprints = {} if report.errors else {split: photo_set.fingerprint([split]) for split in _SPLITS}
-    return photo_set.settled(), report, fingerprints
-
-
 def _program() -> str:
     script = sys.argv[0]
-    return shlex.join([sys.executable, script]) if Path(script).name == "train.py" else "wsseg-train"
+    is_script = Path(script).parts[-2:] != ("cli", "train.py") and Path(script).name == "train.py"
+    return shlex.join([sys.executable, script]) if is_script else "wsseg-train"
+
+
+main = Command("train", TrainSettings, lambda job: _train(job)[1], ABOUT, preview)
+
+if __name__ == "__main__":
+    main()

@@ -5,22 +5,21 @@ On one device, only logging and saving steps read anything from it.
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor
-from tqdm import tqdm
 
 from wsseg.files import writing_atomically
+from wsseg.progress import Progress
 from wsseg.training.run.ranks import Ranks
 from wsseg.training.run.signals import StopRequest
 
 SECONDS_BETWEEN_SAVES = 60
-SECONDS_BETWEEN_LINES = 10
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -40,19 +39,6 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         resumed, self._resumed = self._resumed, None
         return resumed or super().load_checkpoint(*args, **kwargs)
-
-
-class StepBar(TQDMProgressBar):
-    """Lightning's bar, on stderr and with no word of epochs."""
-
-    def init_train_tqdm(self) -> Any:
-        trainer = self.trainer
-        done = trainer.global_step * trainer.accumulate_grad_batches
-        bar = {"initial": done, "total": self.total_train_batches, "dynamic_ncols": True, "unit": "step"}
-        return tqdm(desc="Training", disable=self.is_disabled, **bar)
-
-    def on_train_epoch_start(self, *_: Any) -> None:
-        pass
 
 
 class FiniteGuard(Callback):
@@ -85,32 +71,34 @@ class FiniteGuard(Callback):
 
 
 class StepLogger(Callback):
-    """Adds the rate and the speed to the module's figures, and gives a log file a line now and then."""
+    """Adds the rate and the speed to the module's metrics, and keeps the progress up to date."""
 
-    def __init__(self, guard: FiniteGuard, prints_lines: bool) -> None:
-        self._guard, self._prints_lines, self._next_line_at = guard, prints_lines, 0.0
-        self.row: dict[str, float] = {}  # the figures of the latest logged step
+    def __init__(self, guard: FiniteGuard) -> None:
+        self._guard = guard
+        self._since: tuple[int, float] | None = None  # the latest logged step, and its time
+        self.task = Progress("Training")
+        self.row: dict[str, float] = {}  # the metrics of that step
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         self._step = trainer.global_step
-        self._since = getattr(self, "_since", (self._step, time.perf_counter()))
+        if self._since is None:  # The caches are filled by now.
+            self._since = self._step, time.perf_counter()
+            self.task.restart_clock()
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
-        step, now = trainer.global_step, time.perf_counter()
+        self.task.done = step = trainer.global_step
         if step == self._step or (step % trainer.log_every_n_steps and step != trainer.max_steps):
             return
         self._guard.check(trainer)
+        assert self._since is not None
+        now = time.perf_counter()
         speed, self._since = (step - self._since[0]) / (now - self._since[1]), (step, now)
         rate = float(trainer.optimizers[0].param_groups[0]["lr"])
         # Without "step", Lightning would count from 0.
         own = {"learning_rate": rate, "steps_per_second": speed, "step": float(step)}
         module.log_dict({name: torch.tensor(value) for name, value in own.items()})
         self.row = {name: float(torch.tensor(value)) for name, value in (module.figures.latest | own).items()}
-        is_due = now >= self._next_line_at or step == trainer.max_steps
-        if self._prints_lines and trainer.is_global_zero and is_due:
-            self._next_line_at, left = now + SECONDS_BETWEEN_LINES, (trainer.max_steps - step) / speed
-            figures = f"loss {self.row['loss']:.4g}, {speed:.1f} steps/s, {tqdm.format_interval(left)} left"
-            print(f"Step {step}/{trainer.max_steps}: {figures}", flush=True)
+        self.task.detail = f"loss {self.row['loss']:.4g}, {speed:.1f} steps/s"
 
     def on_validation_epoch_end(self, trainer: Trainer, module: Any) -> None:
         module.log("step", float(trainer.global_step), sync_dist=True, reduce_fx="max")
@@ -130,12 +118,13 @@ class Checkpointer(Callback):
         stop: StopRequest,
         every_n_steps: int | None,
         max_seconds: float,
+        facts: dict[str, Any],
+        saving: Callable[[], AbstractContextManager[Path]],
     ) -> None:
         self._ranks, self._guard, self._stop = ranks, guard, stop
         self._every_n_steps, self._max_seconds = every_n_steps, max_seconds
-        self.path = Path()
-        self.facts: dict[str, Any] = {}  # the checkpoint's "wsseg_run" entry
-        self.before_save: Callable[[], None] = lambda: None
+        self.facts = facts  # the checkpoint's "wsseg_run" entry
+        self._saving = saving  # surrounds each save, and gives the path
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self._stop.take_over_sigterm()
@@ -176,8 +165,8 @@ class Checkpointer(Callback):
                 peak = torch.cuda.max_memory_allocated(module.device)
                 [self.facts["peak_gpu_bytes"]] = self._ranks.largest(max(peak, self.facts["peak_gpu_bytes"]))
             module.switch.pool_figures()
-            self.before_save()
-            trainer.save_checkpoint(self.path, weights_only=False)
+            with self._saving() as path:
+                trainer.save_checkpoint(path, weights_only=False)
         self._saved_at, self._saved_step = time.monotonic(), trainer.global_step
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:

@@ -1,15 +1,20 @@
-"""A run's folder: its files, its lock, and writes that a kill or a full disk cannot tear."""
+"""A run's folder: its files, and how a launch takes it without harm to an earlier run or a user's files."""
 
 import contextlib
 import itertools
 import os
 import shlex
-import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-from filelock import FileLock, Timeout
+from wsseg.files import OutputFolder, locked
+
+CHECKPOINT, CONFIG, REQUESTED = "checkpoints/last.ckpt", "config.yaml", "requested.yaml"
+PROVENANCE, HISTORY = "provenance.json", "metrics.csv"
+_STATE = (CHECKPOINT, CONFIG, REQUESTED, PROVENANCE, HISTORY)  # what a resumed run carries on
+_LOGS = ("wandb/*run-*/**/*", "wandb/latest-run", "wandb/debug*.log", "tensorboard/events.out.*")
 
 
 def is_first_rank() -> bool:
@@ -34,100 +39,108 @@ def new_folder(command: str) -> Path:
     return folder
 
 
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Create `folder` and keep other commands out. The system lets go when the process ends, by any means."""
-    if folder.is_file():
-        raise NotADirectoryError(f"out='{folder}' is a file. Give a folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
-    try:
-        lock.acquire(timeout=1)  # The ranks of a killed run take a moment to follow it.
-    except Timeout:
-        raise BlockingIOError(
-            f"Another run is writing to {folder}. Wait for it to end, or choose another out=."
-        ) from None
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):  # Windows keeps an open file, and filelock removes it there.
-            os.unlink(lock.lock_file)
-        lock.release()
-
-
-@contextlib.contextmanager
-def claim_folder(command: str, out: str | None, overwrite: bool, names: Sequence[str] = ()) -> Iterator[Path]:
-    """Check, create and lock `out`, or a new folder. Other ranks than the first touch nothing."""
-    if not is_first_rank():
-        yield Path(out or f"outputs/{command}/{timestamp()}")
-        return
-    with locked(folder := Path(out or new_folder(command))):
-        found = sorted(name for name in os.listdir(folder) if name != ".lock" and name in (names or [name]))
-        if found and not overwrite:
-            raise FileExistsError(
-                f"'{folder}' already holds {found[0]}. Choose another out=, or add overwrite=true."
-            )
-        yield folder
-
-
 class RunFolder:
-    """Names what a run writes. Other files in the folder are never touched."""
-
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self.checkpoint = self.path / "checkpoints" / "last.ckpt"
-        self.config = self.path / "config.yaml"
-        self.provenance = self.path / "provenance.json"
-        self.history = self.path / "metrics.csv"
-        self.scores = self.path / "metrics.json"
-        self.report = self.path / "report.html"
-        self.pictures = self.path / "pictures"
-        self.wandb = self.path / "wandb"
-        self.tensorboard = self.path / "tensorboard"
+        self.checkpoint, self.config = self.path / CHECKPOINT, self.path / CONFIG
+        self.requested, self.provenance = self.path / REQUESTED, self.path / PROVENANCE
+        self.history = self.path / HISTORY
 
     @property
     def has_started(self) -> bool:
         return self.config.is_file() or self.checkpoint.is_file()
 
     @property
-    def resume_argument(self) -> str:
-        return shlex.quote(f"resume={self.path}")
+    def is_a_runs(self) -> bool:
+        """Other programs write a config.yaml and a last.ckpt too."""
+        return self.provenance.is_file() and b'"launches"' in self.provenance.read_bytes()
 
-    def _results(self) -> list[Path]:
-        return [self.scores, self.report, self.pictures]
 
-    def _outputs(self) -> list[Path]:
-        logs = [self.history, self.wandb, self.tensorboard]
-        # Provenance comes last, so that a folder that is half cleared is still known as a run's.
-        return [self.checkpoint, self.config, *logs, *self._results(), self.provenance]
+class Resumed(NamedTuple):
+    """What `resume=` names. For a new run, nothing."""
 
-    def refuse_users_folders(self) -> None:
-        """A `pictures` folder that no run made may well hold the user's photos."""
-        if self.provenance.exists() or self.checkpoint.exists():
+    folder: Path | None = None  # None for a checkpoint that is not some run's last one
+    checkpoint: Path | None = None  # None for a run that was killed before its first save
+    out: Path | None = None  # where it ends: `folder`, or the one whose earlier run it is to replace
+
+    @property
+    def config_file(self) -> Path | None:
+        return path if self.folder and (path := self.folder / CONFIG).is_file() else None
+
+    def goes_on_in(self, out: Path) -> bool:
+        return self.out is not None and out.exists() and out.samefile(self.out)
+
+
+def find_resumed(path: Path) -> Resumed:
+    """In a folder, an `overwrite=true` run that was cut short comes before the run that it is to replace."""
+    places = [(OutputFolder(path, "train").draft, path), (path, path)]
+    places += [(out, out) for out in path.parents[:2] if path in (out / CHECKPOINT, out / "checkpoints")]
+    for folder, out in ((RunFolder(folder), out) for folder, out in places):
+        if folder.has_started:
+            return Resumed(folder.path, folder.checkpoint if folder.checkpoint.is_file() else None, out)
+    if not path.exists():
+        raise FileNotFoundError(f"resume: there is no file or folder '{path}'.")
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"resume: '{path}' holds neither {CHECKPOINT} nor {CONFIG}. "
+            "Give the folder of a run that has started, or a checkpoint."
+        )
+    return Resumed(checkpoint=path)
+
+
+def resume_argument(out: Path) -> str:
+    return shlex.quote(f"resume={out}")
+
+
+def check_out(out: Path, overwrite: bool, resumed: Resumed, models: Mapping[str, str | None]) -> None:
+    """Refuse what can be refused before the slow imports. `models` are the paths of the run's own sources."""
+    if not out.exists():
+        return
+    with locked(out):
+        if resumed.goes_on_in(out):
             return
-        if found := [path for path in self._outputs() if path.is_dir()]:
-            raise FileExistsError(
-                f"{found[0]} was not made by a training run, and a run would replace it. Choose another out=."
-            )
-
-    def refuse_earlier_run(self) -> None:
-        if found := [path for path in self._outputs() if path.exists()]:
-            raise FileExistsError(
-                f"{self.path} already holds {found[0].relative_to(self.path)} from an earlier run. Continue "
-                f"it with {self.resume_argument}, replace it with overwrite=true, or choose another out=."
-            )
-
-    def remove_earlier_run(self) -> None:
-        _remove(self._outputs())
-
-    def remove_results(self) -> None:
-        """Scores and pictures belong to one checkpoint, so they go when training goes on."""
-        _remove(self._results())
+        _holds_earlier_run(OutputFolder(out, "train"), _STATE, overwrite)
+    replaced = [path.resolve() for path in (out, out / "checkpoints", out / CHECKPOINT)]
+    for key, path in models.items():
+        if path and Path(path).resolve() in replaced and (out / CHECKPOINT).exists():
+            raise ValueError(f"The run would overwrite its own {key} in {out}. Choose another out=.")
 
 
-def _remove(paths: list[Path]) -> None:
-    for path in paths:
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
+@contextlib.contextmanager
+def claimed(out: Path, overwrite: bool, resumed: Resumed, results: tuple[str, ...]) -> Iterator[OutputFolder]:
+    """Lock `out` for a launch whose scores and report match `results`.
+
+    A run that is to replace another is written to a draft, which takes its place when the block has ended
+    well. If it is cut short, a draft with a checkpoint stays, and can be resumed.
+    """
+    files = (*_STATE, *results)
+    with locked(out):
+        output = OutputFolder(out, "train")
+        if resumed.goes_on_in(out):
+            replaces = resumed.folder != resumed.out
+            output.check(files if replaces else results, overwrite=True, unrecorded_ok=True)
+        elif replaces := _holds_earlier_run(output, files, overwrite):
+            output.discard_draft()
+        if not replaces:
+            with output.recording((*files, *_LOGS)):
+                yield output
+            return
+        output.work = output.draft
+        try:
+            yield output
+        except BaseException:
+            if not (output.draft / CHECKPOINT).exists():
+                output.discard_draft()
+            raise
+        output.publish(files, _LOGS)
+
+
+def _holds_earlier_run(output: OutputFolder, files: tuple[str, ...], overwrite: bool) -> bool:
+    """Earlier releases kept no record of a run's files, so those are moved aside and not deleted."""
+    is_a_runs = RunFolder(output.path).is_a_runs
+    if is_a_runs and not overwrite:
+        raise FileExistsError(
+            f"{output.path} already holds an earlier run. Continue it with {resume_argument(output.path)}, "
+            "replace it with overwrite=true, or choose another out=."
+        )
+    return output.check(files, overwrite, unrecorded_ok=is_a_runs)

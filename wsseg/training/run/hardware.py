@@ -9,14 +9,8 @@ import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.accelerators import CPUAccelerator, CUDAAccelerator
 
-PRECISIONS = {
-    "32": "32-true",
-    "32-true": "32-true",
-    "16": "16-mixed",
-    "16-mixed": "16-mixed",
-    "bf16": "bf16-mixed",
-    "bf16-mixed": "bf16-mixed",
-}
+from wsseg.config.run import PRECISIONS
+
 FIRST_CAPABILITY_WITH_BF16 = (8, 0)
 
 
@@ -38,8 +32,6 @@ class Hardware:
 def choose_hardware(settings: Mapping[str, Any], launcher: Mapping[str, str] | None = None) -> Hardware:
     """Under torchrun or srun, the `launcher`'s variables say how many processes and nodes there are."""
     accelerator, wanted, num_nodes = settings["accelerator"], settings["devices"], settings["num_nodes"]
-    if accelerator not in ("auto", "gpu", "cuda", "cpu"):
-        raise ValueError(f"trainer.accelerator must be auto, gpu or cpu, but is {accelerator!r}.")
     on_gpu = accelerator != "cpu" and torch.cuda.is_available()
     if accelerator in ("gpu", "cuda") and not on_gpu:
         raise ValueError(f"trainer.accelerator is {accelerator}, but PyTorch finds no GPU. Use auto or cpu.")
@@ -74,13 +66,10 @@ def _devices(wanted: Any, on_gpu: bool) -> tuple[torch.device, ...]:
 
 def _precision(wanted: Any, devices: tuple[torch.device, ...]) -> str:
     if wanted != "auto":
-        if str(wanted) not in PRECISIONS:
-            raise ValueError(
-                f"trainer.precision must be auto, bf16-mixed, 16-mixed or 32, but is {wanted!r}."
-            )
-        if PRECISIONS[str(wanted)] == "16-mixed" and devices[0].type == "cpu":
+        precision = PRECISIONS.get(str(wanted), wanted)
+        if precision == "16-mixed" and devices[0].type == "cpu":
             raise ValueError(f"trainer.precision={wanted} needs a GPU. On the CPU, use auto or bf16-mixed.")
-        return PRECISIONS[str(wanted)]
+        return precision
     if devices[0].type == "cpu":
         return "32-true"
     oldest = min(torch.cuda.get_device_capability(device) for device in devices)

@@ -7,9 +7,10 @@ import contextlib
 import gc
 import os
 import shlex
-import sys
+import shutil
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,44 +19,81 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
 
-from wsseg.config.inference import InferenceSettings
+from wsseg.checkpoint import Checkpoint
+from wsseg.config.command import Values
+from wsseg.config.run import TrainerSettings
 from wsseg.evaluation.report import write_results
+from wsseg.evaluation.scores import Scores
 from wsseg.evaluation.scoring import evaluate_run
-from wsseg.files import write_atomically
-from wsseg.inference.loading import load_predictor, read_checkpoint
-from wsseg.method.settings import Method
-from wsseg.nn import convert_sync_abn
+from wsseg.files import replacing
+from wsseg.inference.loading import load_predictor, open_checkpoint
 from wsseg.ops import use_backend
-from wsseg.training.checkpoints import Checkpoint
+from wsseg.progress import Progress, showing_progress
+from wsseg.training.datamodule import TaggedDataModule
 from wsseg.training.module import WeakSegmenter
 from wsseg.training.run import provenance, resume
-from wsseg.training.run.callbacks import Checkpointer, FiniteGuard, StepBar, StepLogger
-from wsseg.training.run.folder import RunFolder, locked, new_folder
+from wsseg.training.run.callbacks import Checkpointer, FiniteGuard, StepLogger
+from wsseg.training.run.folder import (
+    CONFIG,
+    PROVENANCE,
+    REQUESTED,
+    Resumed,
+    RunFolder,
+    claimed,
+    new_folder,
+    resume_argument,
+)
+from wsseg.training.run.hardware import Hardware
 from wsseg.training.run.history import HistoryLogger, read_history
 from wsseg.training.run.loggers import log_scores, open_logger
-from wsseg.training.run.plan import Plan
 from wsseg.training.run.ranks import Ranks
 from wsseg.training.run.signals import StopRequest
-from wsseg.training.run.trainer import build_trainer, max_seconds, training_flags
+from wsseg.training.run.trainer import build_trainer, pool_norm_statistics, training_flags, users_callbacks
 
+RESULT_PATTERNS = (
+    "metrics.json",
+    "report.html",
+    *(f"pictures/{group}_[0-9].jpg" for group in ("worst", "best", "sample")),
+)
 _PARTS = ("model.backbone", "method.seeds", "method.refiners", "method.extra_losses")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that a rank needs to carry out a run, as values that can be sent to another process."""
+
+    config: Values  # resolved
+    requested: Values  # what the user set
+    hardware: Hardware
+    data: TaggedDataModule
+    fingerprints: dict[str, str]  # of the splits "train" and "val"
+    part: Callable[[str], Any]  # builds what a key of the config gives by `_target_`, if anything
+    to_yaml: Callable[[Values], str]
+    out: Path | None  # None: a new folder
+    overwrite: bool
+    resumed: Resumed
+    notices: list[str]  # of what has changed since the run that it resumes
+    program: str  # how the user starts the command
+    arguments: tuple[str, ...]
+    sweep: str | None
 
 
 def run_rank(plan: Plan) -> tuple[Path, float | None]:
     """Carry out `plan`. Returns the run's folder, and val's mIoU or, if it has no masks, the tags' mAP."""
     ranks, stop = Ranks(plan.hardware.num_ranks, plan.hardware.devices), StopRequest()
-    with use_backend(plan.config["ops"]), stop.obeyed(), contextlib.ExitStack() as cleanup:
-        return _Launch(plan, ranks, stop, cleanup).run()
+    shown = ranks.is_first and plan.config["trainer"]["enable_progress_bar"]
+    with use_backend(plan.config["ops"]), stop.obeyed(), showing_progress(shown), Progress("Preparing"):
+        return _Launch(plan, ranks, stop).run()
 
 
 def build_module(
     config: Mapping[str, Any], classes: Sequence[str], init: Checkpoint | None = None, **parts: Any
 ) -> WeakSegmenter:
-    """The module of a run's complete config. `parts` are the objects that it gives by `_target_`."""
+    """The module of a resolved config. `parts` are the objects that it gives by `_target_`."""
     module = WeakSegmenter(
         classes,
         model=config["model"],
-        method=Method.from_config(config["method"]),
+        method=config["method"],
         inference=config["inference"],
         crop_size=config["data"]["crop_size"],
         teacher=config["teacher"],
@@ -68,46 +106,49 @@ def build_module(
 
 
 class _Launch:
-    def __init__(self, plan: Plan, ranks: Ranks, stop: StopRequest, cleanup: contextlib.ExitStack) -> None:
-        self.plan, self.config, self.ranks, self.stop, self.cleanup = plan, plan.config, ranks, stop, cleanup
+    def __init__(self, plan: Plan, ranks: Ranks, stop: StopRequest) -> None:
+        self.plan, self.config, self.ranks, self.stop = plan, plan.config, ranks, stop
         self.step = 0
         self.facts: dict[str, Any] = {"train_seconds": 0.0, "peak_gpu_bytes": 0}  # the entry "wsseg_run"
         self.loggers: list[Logger] = []
+        self.cleanup = contextlib.ExitStack()
 
     def run(self) -> tuple[Path, float | None]:
-        with training_flags():
-            module, trainer = self._build()
-            path, self.facts["run_id"] = self.ranks.from_first(self._claim_folder)
-            self.folder = RunFolder(path)
-            self.cleanup.enter_context(self._saying_how_to_resume())
-            if self.step < trainer.max_steps:
-                self._fit(module, trainer)
-        self.plan.data.trainer = None
-        del module, trainer
-        gc.collect()  # They refer to each other, and hold memory that scoring needs.
-        return path, self._score()
+        with self.cleanup:
+            with training_flags():
+                module, trainer = self._build()
+                # `folder` is where the files are written: in `out`, or beside an earlier run that lies there.
+                self.out, self.folder, self.facts["run_id"] = self.ranks.from_first(self._claim_folder)
+                self.cleanup.enter_context(self._saying_how_to_resume())
+                if self.step < trainer.max_steps:
+                    self._fit(module, trainer)
+            self.plan.data.trainer = None
+            del module, trainer
+            gc.collect()  # They refer to each other, and hold memory that scoring needs.
+            scores = self._score()
+        if scores is None:
+            return self.out, None
+        self.ranks.say(
+            f"{scores.summary()}\nCheckpoint: {RunFolder(self.out).checkpoint}\n"
+            f"Scores: {self.out / 'metrics.json'}\nReport: {self.out / 'report.html'}"
+        )
+        metrics = scores.as_dict()
+        return self.out, metrics["tag_map"] if metrics["miou"] is None else metrics["miou"]
 
     def _build(self) -> tuple[WeakSegmenter, Trainer]:
         plan, config, ranks = self.plan, self.config, self.ranks
-        InferenceSettings.from_dict(config["inference"])
         torch.manual_seed(config["seed"])
         parts = {key.partition(".")[2]: plan.part(key) for key in _PARTS}
-        source = plan.resumed_checkpoint or config["init"]
-        start = read_checkpoint(source, parts["backbone"]) if source else None
-        checkpoint = start if plan.resumed_checkpoint else None
+        source = plan.resumed.checkpoint or config["init"]
+        start = open_checkpoint(source, parts["backbone"]) if source else None
+        checkpoint = start if plan.resumed.checkpoint else None
         trainer = build_trainer(config["trainer"], plan.hardware, self._callbacks(), checkpoint)
         self.users_logger = plan.part("logger")
         if not isinstance(self.users_logger, Logger | None):
             raise ValueError("logger._target_ must name one of Lightning's loggers, or a subclass of Logger.")
         module = build_module(config, plan.data.classes, start, **parts)
-        if checkpoint is not None:
-            module.inference = dict(checkpoint["wsseg"]["inference"])
         if ranks.size > 1 and config["trainer"]["sync_batchnorm"]:
-            convert_sync_abn(module)  # Lightning's conversion would drop the layers' activations.
-            if plan.hardware.on_gpu:  # Synced plain layers have no CPU form.
-                from timm.layers import convert_sync_batchnorm
-
-                convert_sync_batchnorm(module)  # torch's would drop the activations in timm's layers.
+            pool_norm_statistics(module, plan.hardware)
 
         now = {
             "train_fingerprint": plan.fingerprints["train"],
@@ -115,6 +156,7 @@ class _Launch:
             "machine": provenance.describe_machine(ranks.device, ranks.size, plan.hardware.precision),
         }
         if checkpoint is not None:
+            resume.refuse_lost_method(checkpoint, trainer.max_steps)
             for notice in (*plan.notices, *resume.compare_runs(checkpoint["wsseg_run"], now)):
                 ranks.say(f"Note: {notice}")
             self.facts |= checkpoint["wsseg_run"]
@@ -123,55 +165,44 @@ class _Launch:
         return module, trainer
 
     def _callbacks(self) -> list[Callback]:
-        given, settings = self.plan.part("callbacks") or [], self.config["trainer"]
-        given = [given] if isinstance(given, Callback) else given
-        users = [each for each in (given.values() if isinstance(given, dict) else given) if each is not None]
-        masks = any(record.has_mask for record in self.plan.data.val_records)
-        for callback in users:
-            if not isinstance(callback, Callback):
-                raise ValueError(
-                    f"callbacks must each have a Lightning callback as _target_, got {callback!r}."
-                )
-            if getattr(callback, "monitor", None) == "val/miou" and not masks:
-                raise ValueError("A callback monitors val/miou, but val has no masks. Monitor val/tag_map.")
-        shown = settings["enable_progress_bar"] and not any(isinstance(each, ProgressBar) for each in users)
-        guard, on_terminal = FiniteGuard(self.ranks), sys.stderr.isatty()
-        step_logger = StepLogger(guard, prints_lines=shown and not on_terminal)
-        every = self.config["checkpoint"]["every_n_steps"]
-        self.saver = Checkpointer(self.ranks, guard, self.stop, every, max_seconds(settings))
-        self.saver.facts = self.facts
-        # Lightning logs a step only after its callbacks, but no saved step may lack its row.
-        self.saver.before_save = lambda: self._write_row(step_logger.row)
-        return [guard, step_logger, *[StepBar()] * (shown and on_terminal), *users, self.saver]
+        has_masks = any(record.has_mask for record in self.plan.data.val_records)
+        users = users_callbacks(self.plan.part("callbacks"), has_masks)
+        guard, every = FiniteGuard(self.ranks), self.config["checkpoint"]["every_n_steps"]
+        max_seconds = TrainerSettings.among(self.config["trainer"]).max_seconds()
+        self.step_logger = StepLogger(guard)
+        self.saver = Checkpointer(self.ranks, guard, self.stop, every, max_seconds, self.facts, self._saving)
+        return [guard, self.step_logger, *users, self.saver]
 
-    def _write_row(self, row: dict[str, float]) -> None:
-        if row and self.ranks.is_first:
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[Path]:
+        """Gives the checkpoint's path."""
+        # Lightning logs a step only after its callbacks, but no saved step may lack its row.
+        if self.ranks.is_first and (row := self.step_logger.row):
             self.loggers[0].log_metrics(row, int(row["step"]))
             row.clear()
+        yield self.folder.checkpoint
+        if self.ranks.is_first:  # Scores and pictures belong to one checkpoint.
+            self.output.remove(RESULT_PATTERNS)
 
-    def _claim_folder(self) -> tuple[Path, str]:
-        """On rank 0: lock the folder, record the launch and start the loggers. Returns folder and run id."""
-        plan = self.plan
-        folder = RunFolder(plan.out or new_folder("train"))
-        self.cleanup.enter_context(locked(folder.path))
-        earlier, rows = {}, []
-        if plan.resumed_folder is not None:
-            source = RunFolder(plan.resumed_folder)
+    def _claim_folder(self) -> tuple[Path, RunFolder, str]:
+        """On rank 0: take the folder, record the launch and start the loggers. Also returns the run's id."""
+        plan, resumed = self.plan, self.plan.resumed
+        out = plan.out or new_folder("train")
+        self.output = output = self.cleanup.enter_context(
+            claimed(out, plan.overwrite, resumed, RESULT_PATTERNS)
+        )
+        folder, earlier, rows = RunFolder(output.work), {}, []
+        if resumed.folder is not None:
+            source = RunFolder(resumed.folder)
             earlier, rows = provenance.read_provenance(source.provenance), read_history(source.history)
-        if plan.resumed_folder is None or not folder.path.samefile(plan.resumed_folder):
-            # Read first: the checkpoint may lie in the folder that is about to be cleared.
-            copied = plan.resumed_checkpoint.read_bytes() if plan.resumed_checkpoint else None
-            folder.remove_earlier_run() if plan.overwrite else folder.refuse_earlier_run()
-            if copied is not None:
-                write_atomically(folder.checkpoint, copied)
-        if self.step < self.config["trainer"]["max_steps"]:
-            folder.remove_results()
+        if resumed.checkpoint is not None and not resumed.goes_on_in(out):
+            with replacing(folder.checkpoint) as draft:
+                shutil.copyfile(resumed.checkpoint, draft)
 
         given_id = None if plan.sweep else os.environ.get("WANDB_RUN_ID")
         run_id = self.facts.get("run_id") or earlier.get("run_id") or given_id or uuid.uuid4().hex[:12]
         command = f"{plan.program} {shlex.join(plan.arguments)}".strip()
         launch = provenance.describe_launch(command, self.step, self.facts["machine"])
-        write_atomically(folder.config, plan.config_yaml.encode())
         record = {
             "run_id": run_id,
             "sweep": plan.sweep,
@@ -179,18 +210,20 @@ class _Launch:
             "teacher_fingerprint": self.facts["teacher_fingerprint"],
             "launches": [*earlier.get("launches", []), launch],
         }
-        provenance.write_json(folder.provenance, record)
+        output.write(REQUESTED, plan.to_yaml(plan.requested).encode())
+        output.write(CONFIG, plan.to_yaml(self.config).encode())
+        output.write(PROVENANCE, provenance.as_json(record))
+
         steps = (self.step, int(rows[-1]["step"]) if rows else 0)
         self.loggers = [HistoryLogger(folder.history, [row for row in rows if int(row["step"]) <= self.step])]
-        if named := self.cleanup.enter_context(
-            open_logger(self.config["logger"], folder, run_id, plan.sweep, steps)
-        ):
+        settings = {"run_name": out.resolve().name, "group": plan.sweep, "project": "wsseg"}
+        settings |= {key: value for key, value in self.config["logger"].items() if value is not None}
+        if named := self.cleanup.enter_context(open_logger(settings, folder, run_id, steps)):
             self.loggers.append(named)
-        return folder.path, run_id
+        return out, folder, run_id
 
     def _fit(self, module: WeakSegmenter, trainer: Trainer) -> None:
-        ranks, folder, machine, data = self.ranks, self.folder, self.facts["machine"], self.plan.data
-        self.saver.path = folder.checkpoint
+        ranks, folder = self.ranks, self.folder
         trainer.loggers = self.loggers = self.loggers + [self.users_logger] * (self.users_logger is not None)
         for logger in self.loggers:
             if logger is self.users_logger or self.config["logger"].get("name") == "wandb":
@@ -198,60 +231,74 @@ class _Launch:
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
                 callback.dirpath, callback.save_last = os.path.realpath(folder.checkpoint.parent), False
-        classes = "one class" if len(data.classes) == 1 else f"{len(data.classes)} classes"
-        ranks.say(
-            f"Training {module.model_config['name']} on {len(data.train_records):,} images of {classes}, "
-            f"steps {self.step + 1} to {trainer.max_steps} with {data.batch_size} images each.\n"
-            f"{f'{ranks.size} x ' * (ranks.size > 1)}{machine['device']}, {machine['precision']}, "
-            f"{machine['ops']} ops. Writing to {folder.path}"
-        )
-        trainer.fit(module, data, ckpt_path=folder.checkpoint if self.plan.resumed_checkpoint else None)
+        ranks.say(self._header(module, trainer.max_steps))
+        has_own_bar = isinstance(trainer.progress_bar_callback, ProgressBar)
+        self.step_logger.task = task = Progress("Training", trainer.max_steps, "steps", self.step)
+        with showing_progress(False) if has_own_bar else task:
+            trainer.fit(
+                module, self.plan.data, ckpt_path=folder.checkpoint if self.plan.resumed.checkpoint else None
+            )
         self.step, self.stop.deferred = trainer.global_step, False
         if number := ranks.largest(self.stop.number)[0]:
             ranks.say(f"Stopped, and saved step {self.step} in {folder.checkpoint}.")
             raise SystemExit(128 + number)
+        ranks.say(f"Trained {self.step} steps in {self.facts['train_seconds']:.1f} s.")
         if self.step < trainer.max_steps:
             cause = "trainer.max_time" if self.saver.out_of_time else "A callback"
             ranks.say(f"{cause} ended training at step {self.step} of {trainer.max_steps}.")
             ranks.say(f"To go on: {self._resume_command()}")
 
-    def _score(self) -> float | None:
-        ranks, folder, data = self.ranks, self.folder, self.plan.data
-        costs = {
+    def _header(self, module: WeakSegmenter, max_steps: int) -> str:
+        data, machine, size = self.plan.data, self.facts["machine"], self.ranks.size
+        classes = "one class" if len(data.classes) == 1 else f"{len(data.classes)} classes"
+        ops = "CUDA kernels" if machine["ops"] == "cuda" else "plain PyTorch ops"
+        devices = machine["device"] if size == 1 else f"{size} x {machine['device']}"
+        caveat = "" if self.folder.path == self.out else ", whose earlier run stays until this one has ended"
+        return (
+            f"Training {module.model_config['name']} on {len(data.train_records):,} images of {classes}, "
+            f"steps {self.step + 1} to {max_steps} with {data.batch_size} images each.\n"
+            f"Method: {self.config['method']['name']}\n"
+            f"Device: {devices}, {ops}, precision {machine['precision']}\n"
+            f"Writing to {self.out}{caveat}"
+        )
+
+    def _score(self) -> Scores | None:
+        # From the file, as wsseg-evaluate does, so that the two cannot disagree.
+        backbone = self.plan.part("model.backbone")
+        checkpoint = open_checkpoint(self.folder.checkpoint, backbone)
+        predictor = load_predictor(checkpoint, self.ranks.device, backbone=backbone)
+        scores = evaluate_run(predictor, self.plan.data.train_records, self.plan.data.val_records)
+        extra = {
             "steps": self.step,
             "train_seconds": round(self.facts["train_seconds"], 2),
             "peak_gpu_memory_mib": round(self.facts["peak_gpu_bytes"] / 2**20) or None,
+            "fit": checkpoint["wsseg"]["findings"],
         }
-        ranks.say(
-            f"Trained {self.step} steps in {costs['train_seconds']:.1f} s. Checkpoint: {folder.checkpoint}"
-        )
-        # From the file, as wsseg-evaluate does, so that the two cannot disagree.
-        backbone = self.plan.part("model.backbone")
-        predictor = load_predictor(
-            read_checkpoint(folder.checkpoint, backbone), ranks.device, backbone=backbone
-        )
-        scores = evaluate_run(predictor, data.train_records, data.val_records)
-        ranks.from_first(
-            lambda: log_scores(self.loggers, scores, write_results(folder.path, scores, costs), self.step)
-        )
-        ranks.say(
-            f"{scores.summary()}\nScores: {folder.scores}\n"
-            f"Report: {folder.report}\nPictures: {folder.pictures}"
-        )
-        metrics = scores.as_dict()
-        return metrics["tag_map"] if metrics["miou"] is None else metrics["miou"]
+
+        def write() -> None:
+            self.output.remove(RESULT_PATTERNS)
+            log_scores(self.loggers, scores, write_results(self.folder.path, scores, extra), self.step)
+
+        self.ranks.from_first(write)
+        return scores
 
     def _resume_command(self) -> str:
-        return f"{self.plan.program} {self.folder.resume_argument}"
+        return f"{self.plan.program} {resume_argument(self.out)}"
 
     @contextlib.contextmanager
     def _saying_how_to_resume(self) -> Iterator[None]:
+        def can_resume() -> bool:
+            return self.folder.path == self.out or self.folder.checkpoint.exists()
+
         try:
             yield
         except (SystemExit, KeyboardInterrupt):
-            self.ranks.say(f"To go on: {self._resume_command()}")
+            if can_resume():
+                self.ranks.say(f"To go on: {self._resume_command()}")
             raise
         except OSError as error:
+            if not can_resume():
+                raise
             raise OSError(f"{error}\nOnce that is put right, go on with: {self._resume_command()}") from error
         except FloatingPointError as error:
             if not self.folder.checkpoint.exists():

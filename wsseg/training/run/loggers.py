@@ -17,14 +17,10 @@ from PIL import Image
 from wsseg.evaluation.scores import Scores
 from wsseg.training.run.folder import RunFolder
 
-LOGGER_NAMES = ("wandb", "csv", "tensorboard")
-
 
 def check_logger(settings: Mapping[str, Any]) -> None:
     """Fail before anything is written, if the logger will not start."""
-    name = "csv" if "_target_" in settings else settings.get("name")
-    if name not in LOGGER_NAMES:
-        raise ValueError(f"logger.name must be one of {', '.join(LOGGER_NAMES)}, but is {name!r}.")
+    name = "csv" if "_target_" in settings else settings["name"]
     if name != "csv" and importlib.util.find_spec(name) is None:
         raise ImportError(
             f"logger={name} needs the {name} package. Run `pip install {name}`, or choose logger=csv."
@@ -53,7 +49,7 @@ def _has_key() -> bool:
 
 @contextlib.contextmanager
 def open_logger(
-    settings: Mapping[str, Any], folder: RunFolder, run_id: str, sweep: str | None, steps: tuple[int, int]
+    settings: Mapping[str, Any], folder: RunFolder, run_id: str, steps: tuple[int, int]
 ) -> Iterator[Logger | None]:
     """The logger of that name; None for csv, which every run writes.
 
@@ -61,12 +57,12 @@ def open_logger(
     """
     name = None if "_target_" in settings else settings["name"]
     if name == "wandb" and _wandb_mode(settings) != "disabled":
-        with _wandb_run(settings, folder, run_id, sweep) as run:
+        with _wandb_run(settings, folder, run_id) as run:
             yield _WandbLogger(experiment=run, last_step=steps[1])
     elif name == "tensorboard":
         # TensorBoard hides what a killed launch logged from `purge_step` on.
         logger = TensorBoardLogger(
-            folder.tensorboard, "", "", default_hp_metric=False, purge_step=steps[0] + 1
+            folder.path / "tensorboard", "", "", default_hp_metric=False, purge_step=steps[0] + 1
         )
         with contextlib.closing(logger.experiment) as board:
             board.add_text("config", textwrap.indent(folder.config.read_text("utf-8"), "    "), steps[0] + 1)
@@ -91,15 +87,13 @@ class _WandbLogger(WandbLogger):
 
 
 @contextlib.contextmanager
-def _wandb_run(
-    settings: Mapping[str, Any], folder: RunFolder, run_id: str, sweep: str | None
-) -> Iterator[Any]:
+def _wandb_run(settings: Mapping[str, Any], folder: RunFolder, run_id: str) -> Iterator[Any]:
     import wandb
 
     if wandb.run is not None:  # The program that calls wsseg.train has opened it, and will finish it.
         yield wandb.run
         return
-    root, mode = folder.wandb.absolute(), _wandb_mode(settings)
+    root, mode = folder.path.absolute() / "wandb", _wandb_mode(settings)
     if mode == "online" and settings["offline"] and not _has_key():
         warnings.warn("wandb has no key, so this run of the sweep is logged offline.", stacklevel=1)
         mode = "offline"
@@ -111,14 +105,14 @@ def _wandb_run(
     variables |= {"WANDB_CACHE_DIR": str(root / "cache"), "WANDB_DATA_DIR": str(root / "data")}
     if mode == "offline":
         variables |= {"WANDB_CONFIG_DIR": str(root), "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
-    place = {"id": run_id, "project": settings["project"], "entity": settings["entity"]}
+    place = {"id": run_id, "project": settings["project"], "entity": settings.get("entity")}
     root.mkdir(exist_ok=True)
     with _wandb_session(variables):
         # WandbLogger would start the run with an argument that wandb warns about.
         run = wandb.init(
-            name=settings["run_name"] or folder.path.resolve().name,
+            name=settings["run_name"],
             dir=root.parent,
-            group=settings["group"] or sweep,
+            group=settings["group"],
             resume="allow" if mode == "online" else None,
             settings=wandb.Settings(console="off"),
             **({} if "WANDB_SWEEP_ID" in os.environ else place),  # A sweep's agent has set these.

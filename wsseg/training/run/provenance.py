@@ -12,9 +12,8 @@ from typing import Any
 
 import torch
 
+from wsseg.checkpoint import WEIGHT_PREFIX, read_checkpoint
 from wsseg.config.inference import InferenceSettings
-from wsseg.files import write_atomically
-from wsseg.inference.loading import WEIGHT_PREFIX, read_checkpoint
 from wsseg.ops import backend_for
 
 PACKAGES = (
@@ -82,9 +81,8 @@ def read_provenance(path: Path) -> dict[str, Any]:
         ) from error
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
-    write_atomically(path, text.encode(errors="backslashreplace"))
+def as_json(content: Mapping[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
 
 
 def _version(package: str) -> str | None:

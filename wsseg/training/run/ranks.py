@@ -15,9 +15,10 @@ import torch.distributed as dist
 from lightning.fabric.plugins.environments import LightningEnvironment, SLURMEnvironment
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
+from wsseg.progress import say
 from wsseg.training.run import USER_ERRORS
 from wsseg.training.run.signals import handling
-from wsseg.training.workers import available_cores
+from wsseg.workers import available_cores
 
 T = TypeVar("T")
 
@@ -68,7 +69,7 @@ class Ranks:
     def say(self, message: str) -> None:
         """Print once for the whole run."""
         if self.is_first:
-            print(message, flush=True)
+            say(message)
 
     def from_first(self, work: Callable[[], T]) -> T:
         """Do `work` on rank 0 alone; every rank gets its result, or its error."""

@@ -4,15 +4,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from wsseg.inference.loading import read_checkpoint
+from wsseg.checkpoint import Checkpoint, read_checkpoint
+from wsseg.config.command import DATA_INPUTS
 
 # These leave the weights as they are. For the paths, the fingerprints of data and teacher vouch.
 FREE_KEYS = (
-    "out", "overwrite", "resume", "teacher", "init", "logger", "callbacks", "checkpoint", "data.num_workers",
+    "teacher", "init", "model.weights", "logger", "callbacks", "checkpoint", "data.num_workers",
     "trainer.max_time", "trainer.log_every_n_steps", "trainer.enable_progress_bar", "trainer.profiler",
     "trainer.detect_anomaly", "trainer.enable_model_summary", "trainer.cuda_graph",
     "trainer.val_check_interval", "trainer.limit_val_batches",
-    "data.root", "data.table", "data.masks", "data.train_masks", "data.train_points", "data.train_boxes",
+    *DATA_INPUTS, "data.table", "data.masks",
     *(f"data.{split}_{part}" for split in ("train", "val") for part in ("list", "annotations", "photos")),
 )  # fmt: skip
 # These choose the machine. What they come to is compared, rather than how they are spelt.
@@ -26,8 +27,8 @@ ROUNDING_KEYS = ("data.cache", "model.compile", "trainer.deterministic", "traine
 _TRAINING_STATE = ("global_step", "optimizer_states", "lr_schedulers", "loops", "wsseg_run")
 
 
-def read_resumed(path: Path, backbone: Any = None) -> dict[str, Any]:
-    checkpoint = read_checkpoint(path, backbone)
+def read_resumed(path: Path) -> Checkpoint:
+    checkpoint = read_checkpoint(path, lazily=True)
     if missing := [key for key in _TRAINING_STATE if key not in checkpoint]:
         raise ValueError(
             f"{path} cannot be resumed: it lacks the state of a wsseg-train run ({missing[0]}). "
@@ -36,11 +37,23 @@ def read_resumed(path: Path, backbone: Any = None) -> dict[str, Any]:
     return checkpoint
 
 
+def refuse_lost_method(checkpoint: Checkpoint, max_steps: int) -> None:
+    """Format 2's default method has changed, so its runs can be scored again, but not trained on."""
+    has_changed = (
+        checkpoint["written_format"] == 2 and checkpoint["wsseg"]["config"]["method"]["seeds"] == "ensemble"
+    )
+    if has_changed and checkpoint["global_step"] < max_steps:
+        raise ValueError(
+            "This run was begun by wsseg 0.2 with a default method that has changed since, so it cannot take "
+            "more steps. Start a new run from its weights: give it as init= in place of resume=."
+        )
+
+
 def compare_configs(saved: Mapping[str, Any], config: Mapping[str, Any]) -> list[str]:
     """Notices for the changes that are allowed. Raises a ValueError that names all the others."""
     notices, contradictions = [], []
     for key, before, now in _differences(saved, config):
-        if _is_among(key, FREE_KEYS + MACHINE_KEYS):
+        if _is_among(key, FREE_KEYS + MACHINE_KEYS) or (key, now) == ("model.layers", "middle"):
             continue
         if _is_among(key, ROUNDING_KEYS):
             notices.append(_rounding_notice(key, before, now))

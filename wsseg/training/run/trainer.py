@@ -1,9 +1,7 @@
 """A stock Trainer from the `trainer` config."""
 
 import contextlib
-import inspect
 import logging
-import math
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,33 +13,16 @@ from lightning.fabric.plugins.environments import LightningEnvironment, TorchEla
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import Checkpoint, ProgressBar, Timer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.strategies import DDPStrategy
 from torch.nn.parallel import DistributedDataParallel
 
-from wsseg.nn import InPlaceABN
+from wsseg.nn import InPlaceABN, convert_sync_abn
 from wsseg.training.run.callbacks import AtomicCheckpointIO
 from wsseg.training.run.hardware import Hardware
 
 # Carried out by wsseg's own code rather than passed on.
 _HANDLED_HERE = ("max_time", "sync_batchnorm", "strategy", "cuda_graph")
-_REFUSED = {
-    **dict.fromkeys(
-        ("max_epochs", "min_epochs", "min_steps", "limit_train_batches", "overfit_batches", "fast_dev_run"),
-        "a run is counted in steps; set trainer.max_steps",
-    ),
-    **dict.fromkeys(
-        ("check_val_every_n_epoch", "reload_dataloaders_every_n_epochs"),
-        "a run has no epochs; to validate on the way, set +trainer.val_check_interval",
-    ),
-    **dict.fromkeys(
-        ("plugins", "barebones", "use_distributed_sampler", "model_registry"), "exact resume depends on it"
-    ),
-    "callbacks": "give them with callbacks=",
-    "logger": "choose one with logger=",
-    "default_root_dir": "choose the folder with out=",
-    "enable_checkpointing": "set checkpoint.every_n_steps",
-}
 # Some phases leave a head unused. Looking for that also fixes DDP's buckets for the whole run, so that a
 # resumed run adds its gradients in the order of the unbroken one. Views spare a copy of each gradient.
 _DDP: dict[str, Any] = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
@@ -65,27 +46,25 @@ class _KeepPooledStatistics(Callback):
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, names)
 
 
-def check_trainer_settings(settings: Mapping[str, Any]) -> None:
-    known = inspect.signature(Trainer).parameters
-    for key in settings:
-        if key in _REFUSED:
-            raise ValueError(f"trainer.{key} cannot be set: {_REFUSED[key]}.")
-        if key not in known and key not in _HANDLED_HERE:
-            raise ValueError(f"Unknown key 'trainer.{key}': Lightning's Trainer has no such argument.")
-    if settings["strategy"] not in ("auto", "ddp"):
-        raise ValueError(f"trainer.strategy must be auto or ddp, but is {settings['strategy']!r}.")
-    max_seconds(settings)
+def pool_norm_statistics(module: torch.nn.Module, hardware: Hardware) -> None:
+    """Lightning's and torch's conversions would drop the activations within our layers and timm's."""
+    convert_sync_abn(module)
+    if hardware.on_gpu:  # Synced plain layers have no CPU form.
+        from timm.layers import convert_sync_batchnorm
+
+        convert_sync_batchnorm(module)
 
 
-def max_seconds(settings: Mapping[str, Any]) -> float:
-    duration = settings["max_time"]
-    with contextlib.suppress(MisconfigurationException, TypeError):
-        if isinstance(duration, str | dict | None):
-            seconds = Timer(duration).time_remaining()
-            return math.inf if seconds is None else seconds
-    raise ValueError(
-        f"trainer.max_time must be DD:HH:MM:SS, such as 00:00:05:00 for five minutes, but is {duration!r}."
-    )
+def users_callbacks(given: Any, val_has_masks: bool) -> list[Callback]:
+    """What the key `callbacks` built: nothing, one, a list or a dict of them."""
+    listed = given.values() if isinstance(given, dict) else given if isinstance(given, list) else [given]
+    callbacks = [callback for callback in listed if callback is not None]
+    for callback in callbacks:
+        if not isinstance(callback, Callback):
+            raise ValueError(f"callbacks must each have a Lightning callback as _target_, got {callback!r}.")
+        if getattr(callback, "monitor", None) == "val/miou" and not val_has_masks:
+            raise ValueError("A callback monitors val/miou, but val has no masks. Monitor val/tag_map.")
+    return callbacks
 
 
 def build_trainer(
