@@ -49,7 +49,7 @@ def rows_of(settings: type[Settings], prefix: str = "") -> Iterator[Documented]:
 
 
 def _help_entry(row: Documented) -> str:
-    return _wrapped(f"{row.name}={_typed(row.default)}", row.meaning)
+    return _wrapped(f"{row.name}={as_typed(row.default)}", row.meaning)
 
 
 def _wrapped(head: str, text: str) -> str:
@@ -58,7 +58,7 @@ def _wrapped(head: str, text: str) -> str:
     )
 
 
-def _typed(value: object) -> str:
+def as_typed(value: object) -> str:
     """As on the command line."""
     if value is dataclasses.MISSING:
         return "(required)"
