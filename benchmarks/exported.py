@@ -45,7 +45,7 @@ def run(bench: Bench) -> Iterator[Row]:
     if bench.warm:
         return
     require_onnx()
-    from wsseg.export.tracing import trace_network, trace_pipeline
+    from wsseg.export.tracing import join, trace_network, trace_pipeline
 
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(bench.photos, "JPEGImages") if bench.photos else Path(scratch, "photos")
@@ -58,12 +58,14 @@ def run(bench: Bench) -> Iterator[Row]:
         network = create_network(
             default_model_config(name) | changes | {"weights": None}, len(CLASSES)
         ).eval()
-        traced = trace_network(network)
         # No class passes this threshold, so the graph refines the likeliest alone.
         settings = [
             InferenceSettings(448, refine=True, refine_iterations=n, threshold=1) for n in (0, iterations)
         ]
-        graphs = [trace_pipeline(Predictor(network, CLASSES, each), traced) for each in settings]
+        graphs = [
+            join(trace_pipeline(Predictor(network, CLASSES, each)), trace_network(network), {})
+            for each in settings
+        ]
         plain, refined = milliseconds([each.SerializeToString() for each in graphs], photos, bench.repeats)
         notes: dict[str, float | str] = {
             f"with {iterations} iterations ms": refined,

@@ -14,12 +14,13 @@ import wsseg
 from benchmarks.harness import Bench, Disagreement, Row
 from wsseg.config.inference import InferenceSettings
 from wsseg.data import read_mask, read_photo
-from wsseg.inference.folder import predict_photos
-from wsseg.inference.images import Photo
-from wsseg.inference.photo_files import PhotoFile, list_photos
+from wsseg.inference.folder import predict_files
+from wsseg.inference.image_files import ImageFile, list_images
+from wsseg.inference.outputs import Masks, PredictionRun, Tables
 from wsseg.inference.predictor import Predictor
 from wsseg.inference.views import resize_photo
 from wsseg.models import build_network
+from wsseg.workers import map_ahead
 
 NETWORKS = ["resnet50", "dinov2_base"]
 PHOTOS = 4096  # in a pass, which also starts and stops the workers
@@ -46,10 +47,12 @@ def generate_photos(folder: Path, count: int, shrink: int) -> None:
 
 
 @torch.no_grad()
-def random_predictor(name: str, size: int, files: list[PhotoFile], device: torch.device) -> Predictor:
+def random_predictor(name: str, size: int, files: list[ImageFile], device: torch.device) -> Predictor:
     """Random weights, set so that masks hold a few classes: empty ones are too cheap to box and write."""
     network = build_network({"name": name}, len(CLASSES)).to(device).to(memory_format=torch.channels_last)
-    photos = torch.stack([resize_photo(read_photo(file.path), (size, size), device) for file in files[:8]])
+    photos = torch.stack(
+        [resize_photo(read_photo(str(file.source)), (size, size), device) for file in files[:8]]
+    )
     for module in network.modules():
         if hasattr(module, "running_mean"):
             module.momentum = 1.0  # type: ignore[assignment]
@@ -61,7 +64,7 @@ def random_predictor(name: str, size: int, files: list[PhotoFile], device: torch
     return Predictor(network.eval(), CLASSES, InferenceSettings(size))
 
 
-def predictors(bench: Bench, size: int, files: list[PhotoFile]) -> Iterator[Predictor]:
+def predictors(bench: Bench, size: int, files: list[ImageFile]) -> Iterator[Predictor]:
     if bench.ckpt:
         yield wsseg.load(bench.ckpt, bench.device).with_settings(size=size, scales=(1.0,), flip=False)
         return
@@ -69,29 +72,32 @@ def predictors(bench: Bench, size: int, files: list[PhotoFile]) -> Iterator[Pred
         yield random_predictor(name, size, files, bench.device)
 
 
-def check_masks(predictor: Predictor, files: list[PhotoFile], out: Path) -> float:
+def check_masks(predictor: Predictor, files: list[ImageFile], out: Path) -> float:
     """Compare some written masks with single predictions. Returns the share of their pixels on objects."""
     shares = []
     for file in files[:: len(files) // 16 + 1]:
-        written = read_mask(out / file.mask).numpy()
-        if (written == predictor.predict(file.path).mask).mean() < 0.99:
+        written = read_mask(out / f"masks/{file.stem}.png").numpy()
+        if (written == predictor.predict(str(file.source)).mask).mean() < 0.99:
             raise Disagreement(f"The mask of {file.name} differs from that of predicting it alone.")
         shares.append(float((written > 0).mean()))
     return sum(shares) / len(shares)
 
 
-def time_pass(predictor: Predictor, files: list[PhotoFile], out: Path) -> float:
+def time_pass(predictor: Predictor, files: list[ImageFile], out: Path) -> float:
     start = time.perf_counter()
-    if failures := predict_photos(predictor, files, out, overlays=False, progress=False).failures:
-        raise ValueError(next(iter(failures.values())))
+    predict_files(run := PredictionRun(predictor, out), files, [Masks, Tables])
+    if run.failures:
+        raise ValueError(next(iter(run.failures.values())))
     return time.perf_counter() - start
 
 
-def model_rate(predictor: Predictor, files: list[PhotoFile]) -> float:
+def model_rate(predictor: Predictor, files: list[ImageFile]) -> float:
     """Images a second from pixels in memory to masks in memory."""
-    photos = [photo for photo in predictor.read(file.path for file in files) if isinstance(photo, Photo)]
+    inputs = list(map_ahead(predictor.reader.read, [file.source for file in files]))
     start = time.perf_counter()
-    return sum(1 for _ in predictor.finish(photos, many=True)) / (time.perf_counter() - start)
+    return sum(1 for _ in predictor.drafts(inputs, ordered=False, record=True)) / (
+        time.perf_counter() - start
+    )
 
 
 def run(bench: Bench) -> Iterator[Row]:
@@ -102,7 +108,7 @@ def run(bench: Bench) -> Iterator[Row]:
         source = Path(bench.photos or Path(scratch, "photos"))
         if bench.photos is None:
             generate_photos(source, count, shrink=8 if bench.small else 1)
-        files = list_photos(source / "JPEGImages" if (source / "JPEGImages").is_dir() else source)[:count]
+        files = list_images(source / "JPEGImages" if (source / "JPEGImages").is_dir() else source)[:count]
 
         for number, predictor in enumerate(predictors(bench, size, files)):
             warm_up = time_pass(predictor, files[::WARM_UP_SHARE], Path(scratch, str(number)))

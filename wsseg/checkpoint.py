@@ -57,6 +57,7 @@ class _Description(Settings):
     image_side: PositiveCount | None
     presence: _Presence | None
     findings: dict[str, Any]
+    reduces_jpegs: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -184,8 +185,8 @@ def migrate(checkpoint: Checkpoint) -> None:
 def _from_format_1(checkpoint: Checkpoint) -> None:
     """wsseg 0.1 to format 2."""
     description = checkpoint["wsseg"]
-    description |= {"pixels": {"legacy": True}, "image_side": None}
     description["config"] = migrations.from_format_1(description["config"])
+    description |= {"pixels": {"legacy": True}, "image_side": None, "reduces_jpegs": False}
     description["inference"] |= {"background": True, "tile": None, "sharpen": None}
     description["inference"] |= {"min_region": 0.0, "stretch": False}
 

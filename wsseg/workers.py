@@ -4,7 +4,6 @@ import contextlib
 import copyreg
 import gc
 import io
-import multiprocessing
 import os
 import pickle
 import queue
@@ -82,10 +81,14 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         for process in self._processes:
             process.kill()
-        if self._threads:
-            self._threads.shutdown(cancel_futures=True)
+        self.wind_down()
         for process in self._processes:
             process.close()
+
+    def wind_down(self) -> None:
+        """Drop the tasks that wait, and let those that have begun finish. Leaving the context kills them."""
+        if self._threads:
+            self._threads.shutdown(cancel_futures=True)
 
     def submit(self, work: Callable[[Item], Result], item: Item) -> Future[Result]:
         if self._threads is None:
@@ -222,19 +225,3 @@ def _portable(error: Exception) -> Exception:
         return pickle.loads(pickle.dumps(error))
     except Exception:
         return RuntimeError(f"{type(error).__name__}: {error}")
-
-
-def serve_parent() -> None:
-    """In a forked process: leave signals to the parent, and end when it does, even if it is killed."""
-    parent = multiprocessing.parent_process()
-
-    def wait_and_exit() -> None:
-        assert parent is not None
-        parent.join()
-        os._exit(1)
-
-    gc.freeze()  # collecting the parent's garbage could free a CUDA tensor
-    sys.modules["torch"].set_num_threads(1)  # the parent's OpenMP threads did not survive the fork
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=wait_and_exit, daemon=True).start()

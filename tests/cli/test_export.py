@@ -4,6 +4,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 import torch
 
@@ -21,8 +23,7 @@ from wsseg.cli.export import main
 from wsseg.data import PixelFormat
 from wsseg.export import onnx as export
 
-onnx = pytest.importorskip("onnx")
-onnxruntime = pytest.importorskip("onnxruntime")
+pytestmark = pytest.mark.slow
 
 CLASSES = ["<b>", "=1+1", "café"]
 SHAPES = [(64, 64), (75, 100), (131, 87), (37, 90), (10, 200), (1, 1), (700, 90)]
@@ -32,27 +33,31 @@ def assert_same_results(session, predictor, shapes):
     values = set()
     for index, shape in enumerate(shapes):
         photos = torch.stack([clouds(*shape, seed=index + 10 * slot) for slot in range(1 + index % 3)])
-        masks, tags = session.run(["mask", "tags"], {"photos": (photos / 255).numpy()})
+        masks, tags, present = session.run(["mask", "tags", "present"], {"photos": (photos / 255).numpy()})
         assert masks.dtype == np.uint8 and masks.shape == (len(photos), *shape)
-        for photo, mask, probabilities in zip(photos, masks, tags, strict=True):
+        for photo, mask, probabilities, answers in zip(photos, masks, tags, present, strict=True):
             ours = predictor.predict(photo)
             assert (mask == ours.mask).mean() >= 0.999, shape
             np.testing.assert_allclose(
                 probabilities, [ours.tags[name] for name in predictor.classes], atol=1e-3
             )
+            assert answers.tolist() == list(ours.present.values())
             values.update(np.unique(mask).tolist())
     return values
 
 
 @pytest.mark.parametrize(
     ("spec", "overrides"),
-    [(RESNET, {"scales": [0.75, 1.5], "refine": True}), (DINOV2, {"threshold": 0.4, "stretch": True})],
+    [
+        (RESNET, {"scales": [0.75, 1.5], "refine": True}),
+        (DINOV2, {"threshold": 0.4, "stretch": True, "min_region": 0.02}),
+    ],
     ids=["resnet", "dinov2"],
 )
 def test_onnxruntime_gives_our_masks_at_any_size(spec, overrides, monkeypatch):
     save_checkpoint("model (1).ckpt", spec, CLASSES, flip=True, refine_iterations=3)
     main(["ckpt=model (1).ckpt", "out=out", *(f"{key}={value}" for key, value in overrides.items())])
-    assert [path.name for path in Path("out").iterdir()] == ["model.onnx"]
+    assert [path.name for path in Path("out").glob("[!.]*")] == ["model.onnx"]
     predictor = wsseg.load("model (1).ckpt", "cpu", **overrides)
 
     model = onnx.load("out/model.onnx")
@@ -89,8 +94,8 @@ def test_lower_precision_is_smaller_and_its_change_is_measured(capsys, precision
         to_pil(clouds(48, 64, seed)).save(f"photos/{seed}.png")
     main(["ckpt=model.ckpt", f"precision={precision}", "images=photos", "out=out"])
     printed = capsys.readouterr().out
-    assert "leaves out the checkpoint's sharpen=sam and min_region=0.01" in printed
-    assert Path("out/model.onnx").stat().st_size < 0.65 * sum(
+    assert "leaves out the checkpoint's sharpen=sam" in printed
+    assert Path("out/model.onnx").stat().st_size < 0.7 * sum(
         w.nbytes for w in checkpoint["state_dict"].values()
     )
 
@@ -98,7 +103,7 @@ def test_lower_precision_is_smaller_and_its_change_is_measured(capsys, precision
         [clouds(48, 64, seed) for seed in (range(8) if precision == "fp16" else range(1, 8, 2))]
     )
     [masks] = onnxruntime.InferenceSession("out/model.onnx").run(["mask"], {"photos": (photos / 255).numpy()})
-    ours = wsseg.load("model.ckpt", "cpu", min_region=0, sharpen="none").predict_many(photos)
+    ours = wsseg.load("model.ckpt", "cpu", sharpen="none").predict_many(photos)
     changed = 100 * (masks != np.stack([prediction.mask for prediction in ours])).mean()
     assert changed < 3 and float(re.search(r"changes (.*?)%", printed)[1]) == pytest.approx(changed, abs=0.02)
 
@@ -127,6 +132,20 @@ def test_the_graph_filters_by_tag_and_copes_with_nothing_found():
     assert not session.run(["mask"], {"photos": np.zeros((1, 3, 20, 30), np.float32)})[0].any()
 
 
+def test_the_graph_applies_the_presence_rules():
+    rules = [
+        [0.0, 0.0, 1.0, 2.6],
+        [0.0, 0.0, 0.0, 9.0],
+        None,
+    ]  # red must cover 7%; green is always there
+    predictor = colour_predictor(miss_cost=1.1).with_presence({"rules": rules, "fitted_on": ""})
+    export.export_onnx(predictor, Path("model.onnx"))
+    session = onnxruntime.InferenceSession("model.onnx")
+    assert assert_same_results(session, predictor, SHAPES[:5]) == {0, 1, 2, 3}
+    with pytest.raises(AssertionError):
+        assert_same_results(session, predictor.with_presence(None), SHAPES[:5])
+
+
 def test_a_graph_that_disagrees_is_not_written(monkeypatch):
     other = colour_predictor()
     other.network.mix.bias += 2
@@ -141,7 +160,7 @@ def test_an_earlier_export_is_kept(capsys):
     Path("model.onnx").write_text("earlier")
     with pytest.raises(SystemExit):
         main(["ckpt=model.ckpt", "out=."])
-    assert "overwrite=true" in capsys.readouterr().err and Path("model.onnx").read_text() == "earlier"
+    assert "never replaced" in capsys.readouterr().err and Path("model.onnx").read_text() == "earlier"
 
 
 def test_a_missing_extra_is_named_with_its_install_command(capsys, monkeypatch):

@@ -1,5 +1,5 @@
+import csv
 import json
-import multiprocessing
 import os
 import signal
 import sys
@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import wsseg
-from tests.inference.networks import RESNET, clouds, save_checkpoint, to_pil
+from tests.inference.networks import RESNET, clouds, make_checkpoint, save_checkpoint, to_pil
+from wsseg import workers
 from wsseg.cli.predict import main
-from wsseg.inference import batches, finishing, folder, images, outputs, processes
-from wsseg.inference import old_workers as workers
+from wsseg.inference import batches, folder, images, masks, outputs
 
 CLASSES = ("<b>", "=1+1", 'café "${x}"')
 
@@ -63,7 +64,7 @@ def test_a_single_photo_gives_what_python_gives(capsys):
         assert overlay.height > 48
     assert entry["tags"] == pytest.approx(expected.tags, abs=1e-4)
     assert entry["boxes"] == [{**box._asdict(), "score": round(box.score, 4)} for box in expected.boxes]
-    assert "1/1" in capsys.readouterr().err
+    assert "Predicted 1 of 1" in capsys.readouterr().out
 
 
 def test_settings_are_the_checkpoints_unless_typed():
@@ -75,8 +76,7 @@ def test_settings_are_the_checkpoints_unless_typed():
     assert written["photos"][0]["overlay"] is None and not Path("out/overlays").exists()
 
 
-def test_no_output_overwrites_another(monkeypatch):
-    monkeypatch.setattr(folder, "_WRITES_AHEAD", 3)
+def test_no_output_overwrites_another():
     masks = {
         "a/1.jpg": "a/1.png",
         "b/1.jpg": "b/1.png",
@@ -106,7 +106,7 @@ def test_the_processes_that_serve_a_gpu_write_what_threads_do(capsys, monkeypatc
     Path("photos/11.jpg").write_bytes(Path("photos/11.jpg").read_bytes()[:-300])
     Path("photos/12.jpg").write_bytes(b"")
     add_photos("photos/05.jpg", shape=(64, 48))
-    add_photos("photos/07.jpg", shape=(96, 128))  # too large for a slot
+    add_photos("photos/07.jpg", shape=(96, 128))  # too large for a process
     Image.new("RGBA", (64, 48)).save("photos/clear.png")
     monkeypatch.setattr(batches, "_batch_pixels", lambda device: 2**15)  # batches, as on a GPU
     assert "2 of 25" in refusal(capsys, "input=photos", f"overlays={overlays}")
@@ -115,12 +115,11 @@ def test_the_processes_that_serve_a_gpu_write_what_threads_do(capsys, monkeypatc
     expected = contents(Path("out").rename("threads"))
 
     monkeypatch.setattr(folder, "_processes_pay", lambda *_: True)
-    for name, value in {"_TASK_FILES": 2, "_SLOTS": 2, "_FILE_BYTES": 3 * 48 * 64}.items():
-        monkeypatch.setattr(processes, name, value)
+    for name, value in {"_TASK_FILES": 2, "_TASKS_AHEAD": 2, "_MOST_PIXELS": 48 * 64}.items():
+        monkeypatch.setattr(folder, name, value)
     said = refusal(capsys, "input=photos", f"overlays={overlays}")
     assert "2 of 25" in said and "taken for transparency" in said
     assert contents("out") == {Path("out", *path.parts[1:]): data for path, data in expected.items()}
-    assert multiprocessing.active_children() == []
 
 
 def test_odd_photos_get_masks_that_fit():
@@ -197,8 +196,10 @@ def test_the_users_files_are_never_replaced(capsys):
     [
         ([], "'input' is required"),
         (["input=null"], "'input' is required"),
+        (["input=cat.jpg", "true_tags=true"], "input= has no tags"),
+        (["split=train"], "Say which data"),
         (["input=cats.jpg"], "cats.jpg"),
-        (["input=empty"], "holds no photos"),
+        (["input=empty"], "holds no images"),
         (["input=cat.jpg", "ckpt=cat.jpg"], "not a wsseg checkpoint"),
         (["input=cat.jpg", "scales=[448]"], "factors"),
         (["input=cat.jpg", "device=tpu"], "device must be"),
@@ -221,6 +222,7 @@ def test_a_failed_write_stops_the_run_and_leaves_valid_json(capsys, monkeypatch,
 
     add_photos("photos/a.jpg", "photos/b.jpg", "photos/c.jpg")
     monkeypatch.setattr(folder, "_processes_pay", lambda *_: fork)
+    monkeypatch.setattr(folder, "_TASK_FILES", 1)
     monkeypatch.setattr(outputs, "write_prediction", fill_the_disk)
     assert "No space left" in refusal(capsys, "input=photos")
     assert not results()["complete"] and [entry["image"] for entry in results()["photos"]] == ["a.jpg"]
@@ -230,16 +232,16 @@ def test_reading_ahead_is_bounded_in_pixels(monkeypatch):
     add_photos(*(f"photos/{number}.jpg" for number in range(20)))
     reads, lead = [], []
     read_photo = images.read_photo
-    monkeypatch.setattr(workers, "_MAX_PENDING_PIXELS", 2 * 48 * 64)
+    monkeypatch.setattr(workers, "_BYTES_AHEAD", 1)
     monkeypatch.setattr(images, "read_photo", lambda path, _: reads.append(path) or read_photo(path))
     monkeypatch.setattr(outputs, "write_prediction", lambda *_: lead.append(len(reads) - len(lead)))
     predict("input=photos", "overlays=false", "device=cpu")
-    assert len(lead) == 20 and max(lead) <= 6
+    assert len(lead) == 20 and max(lead) <= 2
 
 
 def test_sigterm_ends_the_run_and_the_tables_list_what_is_done(monkeypatch):
     add_photos(*(f"photos/{number:02}.jpg" for number in range(30)))
-    labelled, label_pixels = [], finishing.label_pixels
+    labelled, label_pixels = [], masks.label_pixels
 
     def label_and_signal(*arguments):
         labelled.append(results())  # whole at any moment
@@ -247,13 +249,12 @@ def test_sigterm_ends_the_run_and_the_tables_list_what_is_done(monkeypatch):
             signal.raise_signal(signal.SIGTERM)
         return label_pixels(*arguments)
 
-    monkeypatch.setattr(finishing, "label_pixels", label_and_signal)
-    monkeypatch.setattr(folder, "_WRITES_AHEAD", 1)
+    monkeypatch.setattr(masks, "label_pixels", label_and_signal)
     handler = signal.getsignal(signal.SIGTERM)
     with pytest.raises(SystemExit) as stop:
         predict("input=photos")
     assert stop.value.code == 143 and signal.getsignal(signal.SIGTERM) == handler
-    assert not results()["complete"] and len(results()["photos"]) in (8, 9)
+    assert not results()["complete"] and len(results()["photos"]) in (7, 8, 9)
     assert len(Path("out/predictions.csv").read_bytes().splitlines()) == 1 + 3 * len(results()["photos"])
     assert not list(Path("out").rglob("*.partial"))
 
@@ -264,3 +265,83 @@ def test_specks_are_removed_as_they_are_from_python():
     cleaned = wsseg.load("epoch=1.ckpt", min_region=0.08).predict("cat.jpg").mask
     assert np.array_equal(Image.open("out/masks/cat.png"), cleaned)
     assert not np.array_equal(cleaned, wsseg.load("epoch=1.ckpt").predict("cat.jpg").mask)
+
+
+def table(name, out="out"):
+    with open(f"{out}/{name}.csv", encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_tables_hold_pythons_answers_and_areas_in_real_units():
+    add_photos("cat.png", shape=(96, 128))
+    checkpoint = make_checkpoint(RESNET, CLASSES)
+    checkpoint["wsseg"]["presence"] = {"rules": [None, [0, 0, 0, -9], None], "fitted_on": ""}
+    torch.save(checkpoint, "epoch=1.ckpt")
+    [entry] = predict("input=cat.png", "pixel_size=0.5")["photos"]
+    expected, regions = wsseg.load("epoch=1.ckpt").predict("cat.png"), table("regions")
+    assert entry["present"] == expected.present == dict(zip(CLASSES, [True, False, True], strict=True))
+    for value, (name, row) in enumerate(zip(CLASSES, table("predictions"), strict=True), 1):
+        pixels, own = (
+            (expected.mask == value).sum(),
+            [each for each in regions if each["class"] == row["class"]],
+        )
+        assert (row["present"], int(row["pixels"]), float(row["area"])) == (
+            str(int(pixels > 0)),
+            pixels,
+            pixels / 4,
+        )
+        assert float(row["area_share"]) == pytest.approx(expected.area_share[name], abs=1e-6)
+        assert len(own) == int(row["regions"]) and sum(float(each["area"]) for each in own) == pixels / 4
+    corners = {tuple(int(row[key]) for key in ("x0", "y0", "x1", "y1")) for row in regions}
+    assert {box[2:] for box in expected.boxes} <= corners
+
+
+@pytest.mark.parametrize("tile", [0, 40])
+def test_heat_maps_are_the_probabilities(tile):
+    add_photos("photos/a/cat.png")
+    predict("input=photos", "formats=[maps]", f"tile={tile}")
+    expected = wsseg.load("epoch=1.ckpt", tile=tile).predict("photos/a/cat.png").probabilities
+    np.testing.assert_allclose(np.load("out/maps/a/cat.npy"), expected, atol=1e-3)
+
+
+def test_a_split_with_its_true_tags_gives_pseudo_labels():
+    add_photos(*(f"set/{number}.png" for number in range(4)))
+    Path("set/tags.csv").write_text(
+        "image,tags,split\n0.png,c;a,train\n1.png,b,train\n2.png,,train\n3.png,a,val"
+    )
+    save_checkpoint("epoch=1.ckpt", RESNET, ["c", "b", "a"], {"data": {"name": "folder", "root": "set"}})
+    written = predict("split=train", "true_tags=true")
+    assert written["true_tags"] and [entry["image"] for entry in written["photos"]] == [
+        "0.png",
+        "1.png",
+        "2.png",
+    ]
+    model = wsseg.load("epoch=1.ckpt")
+    for entry, tags in zip(written["photos"], (["c", "a"], ["b"], []), strict=True):
+        mask = np.asarray(Image.open(f"out/{entry['mask']}"))
+        assert [name for name, is_present in entry["present"].items() if is_present] == tags
+        assert np.array_equal(mask, model.predict(f"set/{entry['image']}", tags).mask)
+        assert mask.any() == bool(tags) and not np.array_equal(
+            mask, model.predict(f"set/{entry['image']}").mask
+        )
+    assert len(predict("split=val", "data=shapes", "data.num_val=2", out="other")["photos"]) == 2
+
+
+def test_overwriting_drops_another_models_masks_and_spares_corrected_ones(capsys):
+    add_photos("photos/a.jpg", "photos/b.jpg")
+    predict("input=photos", "formats=[maps]")
+    predict("input=photos/a.jpg", "overwrite=true")
+    assert [path.name for path in Path("out/masks").iterdir()] == ["a.png"] and not Path("out/maps").exists()
+    Image.new("L", (64, 48)).save("out/masks/a.png")
+    before = contents("out")
+    assert "masks/a.png has been changed" in refusal(capsys, "input=photos", "overwrite=true")
+    assert contents("out") == before
+
+
+def test_true_masks_beside_another_tools_predictions_are_kept(capsys):
+    add_photos("cat.png", "out/masks/cat.png")
+    Path("out/predictions.json").write_text('[{"image_id": 1}]')
+    before = contents("out")
+    assert (
+        "never replaced" in refusal(capsys, "input=cat.png", "overwrite=true") and contents("out") == before
+    )

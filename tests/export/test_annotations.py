@@ -7,6 +7,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given
@@ -16,7 +17,7 @@ from scipy import ndimage
 
 from tests.inference.networks import RESNET, clouds, save_checkpoint, to_pil
 from wsseg.cli.predict import main
-from wsseg.export.outlines import outlines, run_lengths
+from wsseg.export.outlines import outline, run_lengths
 
 CLASSES = ["no", "=1+1", "café: au lait"]
 NAMES = ["-a b.png", "wide.png", "é.v2.png"]
@@ -49,6 +50,8 @@ def test_the_table_has_a_row_for_each_image_and_class_and_no_formula():
                 "probability": str(entry["tags"][name]),
                 "area": str(inside.sum()),
                 "regions": str(ndimage.label(inside, np.ones((3, 3)))[1]),
+                "present": str(int(inside.any())),
+                "area_share": str(float(f"{inside.mean():.6g}")),
             }
     assert next(rows, None) is None
 
@@ -109,7 +112,11 @@ def test_a_geotiffs_mask_keeps_its_place_and_is_not_taken_for_an_image(capsys):
 
 @pytest.mark.parametrize(
     ("formats", "message"),
-    [("[voc]", "Choose from coco"), ("[coco]", "pip install pycocotools"), ("[cvat]", "not written by")],
+    [
+        ("[voc]", "Choose from maps, coco"),
+        ("[coco]", "pip install pycocotools"),
+        ("[cvat]", "never replaced"),
+    ],
 )
 def test_a_format_that_cannot_be_written_is_refused_before_the_work(capsys, monkeypatch, formats, message):
     monkeypatch.setitem(sys.modules, "pycocotools", None)
@@ -129,14 +136,16 @@ def test_run_lengths_are_those_of_pycocotools(seed, height, width, before, after
     assert tools.frPyObjects(runs, *whole.shape) == tools.encode(np.asfortranarray(whole, np.uint8))
 
 
-def test_polygons_keep_holes_islands_and_single_pixels():
-    cv2 = pytest.importorskip("cv2")
+def test_a_polygon_keeps_holes_and_has_three_points():
     inside = np.zeros((40, 60), bool)
-    inside[2:38, 2:50] = inside[0, 59] = True
+    inside[2:38, 2:50] = True
     inside[6:20, 6:20] = inside[25:30, 30:45] = False
-    inside[10:14, 10:14] = True
-    polygons = list(outlines(inside))
-    assert len(polygons) == 3 and min(map(len, polygons)) == 3
-    assert np.array_equal(
-        sum(cv2.fillPoly(np.zeros((40, 60), np.uint8), [ring], 1) for ring in polygons), inside
-    )
+    assert np.array_equal(cv2.fillPoly(np.zeros((40, 60), np.uint8), [outline(inside)], 1), inside)
+    assert outline(np.ones((1, 1), bool)).tolist() == [[0, 0]] * 3
+
+
+def test_images_that_yolo_cannot_tell_apart_are_named(capsys):
+    to_pil(clouds(48, 64)).save("photos/wide.jpg")
+    main(["ckpt=model.ckpt", "input=photos", "out=out", "formats=[yolo]"])
+    assert "Copy wide.jpg to yolo/images/ as wide.jpg.jpg" in capsys.readouterr().err
+    assert Path("out/yolo/labels/wide.jpg.txt").exists() and Path("out/yolo/labels/wide.png.txt").exists()

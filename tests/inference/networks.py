@@ -104,3 +104,8 @@ def make_checkpoint(spec=RESNET, classes=CLASSES, config=None, **settings):
 def save_checkpoint(path, *arguments, **keywords):
     torch.save(make_checkpoint(*arguments, **keywords), path)
     return path
+
+
+def maps_of(predictor, images):
+    """Each image's maps and tag probabilities."""
+    return [(result.maps, torch.from_numpy(result.tags)) for result in predictor.segment(images, maps=True)]

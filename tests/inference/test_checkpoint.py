@@ -15,6 +15,7 @@ from tests.inference.networks import (
     RESNET,
     clouds,
     make_checkpoint,
+    maps_of,
     save_checkpoint,
     trained_network,
 )
@@ -34,7 +35,9 @@ def test_a_checkpoint_alone_gives_the_same_predictions_with_no_network(spec, mon
     loaded = wsseg.load("model.ckpt", device="cpu")
     assert torch.equal(torch.get_rng_state(), random_state)
     assert (loaded.classes, loaded.settings) == (CLASSES, expected.settings)
-    torch.testing.assert_close(loaded.maps([clouds(40, 60)]), expected.maps([clouds(40, 60)]), rtol=0, atol=0)
+    torch.testing.assert_close(
+        maps_of(loaded, [clouds(40, 60)]), maps_of(expected, [clouds(40, 60)]), rtol=0, atol=0
+    )
 
 
 def test_a_run_folder_stands_for_its_last_checkpoint(monkeypatch):
@@ -74,7 +77,9 @@ def test_a_users_backbone_is_asked_for_and_filled():
         open_checkpoint("own.ckpt", backbone(16))
     fresh, photos = backbone(), [clouds(40, 60)]
     loaded = load_predictor(open_checkpoint("own.ckpt", fresh), "cpu", backbone=fresh)
-    torch.testing.assert_close(loaded.maps(photos), Predictor(network, CLASSES, settings).maps(photos))
+    torch.testing.assert_close(
+        maps_of(loaded, photos), maps_of(Predictor(network, CLASSES, settings), photos)
+    )
 
 
 def test_settings_and_device_can_be_chosen_and_are_checked():

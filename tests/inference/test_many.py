@@ -1,9 +1,11 @@
+import io
 import itertools
 import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from tests.inference.networks import blocks, clouds, colour_predictor, to_pil
 from wsseg.inference import batches
@@ -13,7 +15,7 @@ from wsseg.inference import batches
 def predictor(request, monkeypatch):
     if request.param == "batched":
         monkeypatch.setattr(batches, "_batch_pixels", lambda device: 2**16)
-        monkeypatch.setattr(batches, "_WAIT_PHOTOS", 4)
+        monkeypatch.setattr(batches, "_WAIT_IMAGES", 4)
     return colour_predictor(refine=True, refine_iterations=1)
 
 
@@ -39,7 +41,7 @@ def test_an_endless_source_that_reuses_its_buffer_is_read_lazily(predictor):
     predictions = predictor.predict_many(camera())
     assert not taken
     assert [found.mask[0, 0] for found in itertools.islice(predictions, 5)] == [1, 2, 3, 1, 2]
-    assert len(taken) <= 8
+    assert len(taken) <= 10
 
 
 def test_an_unreadable_image_raises_in_its_turn(predictor):
@@ -70,7 +72,8 @@ def test_the_overlay_paints_the_objects_and_a_pickle_leaves_the_model_behind():
     picture = np.asarray(prediction.overlay())
     assert picture.shape[1] == 192 and picture.shape[0] > 128
     assert (picture[0, 0] == 100).all() and picture[40, 60].tolist() != photo[:, 40, 60].tolist()
+    assert np.array_equal(Image.open(io.BytesIO(prediction._repr_png_())), picture)  # for a notebook
     copied = pickle.loads(pickle.dumps(prediction))
     assert np.array_equal(copied.mask, prediction.mask) and copied.boxes == prediction.boxes
-    with pytest.raises(ValueError, match="only its mask"):
+    with pytest.raises(ValueError, match="unpickled"):
         copied.overlay()

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import tifffile
@@ -12,7 +14,7 @@ from wsseg.data import PixelFormat
 
 def model_with(pixels):
     checkpoint = make_checkpoint()
-    checkpoint["wsseg"]["pixels"] = pixels and pixels.as_dict()
+    checkpoint["wsseg"]["pixels"] = pixels.as_dict()
     torch.save(checkpoint, "model.ckpt")
     return wsseg.load("model.ckpt", "cpu")
 
@@ -33,8 +35,8 @@ def test_the_checkpoints_range_and_bands_apply_to_files_and_arrays():
 def test_a_checkpoint_with_no_pixel_format_reads_16_bits_as_the_release_did():
     grey = clouds(40, 50)[0].numpy()
     Image.fromarray(grey * np.uint16(257)).save("deep.png")
-    model = model_with(None)
-    assert model.pixels == PixelFormat.LEGACY
+    model = wsseg.load(Path(__file__).parent / "samples/format_1.ckpt", "cpu")
+    assert not model.reduces_jpegs
     assert (
         model.predict("deep.png").tags
         == model.predict(grey * np.uint16(257)).tags
@@ -43,18 +45,19 @@ def test_a_checkpoint_with_no_pixel_format_reads_16_bits_as_the_release_did():
 
 
 @pytest.mark.parametrize(
-    ("pixels", "tile", "decoded"),
-    [(PixelFormat(), None, 1001), (PixelFormat(), 999, 2001), (PixelFormat.LEGACY, None, 2001)],
+    ("reduces", "tile", "decoded"),
+    [(True, None, 1001), (True, 999, 2001), (False, None, 2001)],
 )
-def test_a_large_jpeg_is_decoded_small_unless_detail_or_an_old_checkpoint_forbids(pixels, tile, decoded):
+@pytest.mark.slow
+def test_a_large_jpeg_is_decoded_small_unless_detail_or_an_old_checkpoint_forbids(reduces, tile, decoded):
     photo, _ = blocks(2001, 1203)
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     to_pil(photo).rotate(90, expand=True).save("large.jpg", exif=exif)
     predictor = colour_predictor(size=256, tile=tile)
-    predictor.pixels = pixels
-    [read] = predictor.read(["large.jpg"])
-    assert read.shape == (2001, 1203) and read.pixels.shape[1] == decoded
+    predictor.reduces_jpegs = reduces
+    read = predictor.reader.read("large.jpg")
+    assert read.size == (2001, 1203) and read.pixels.shape[1] == decoded
     prediction = predictor.predict("large.jpg")
     assert (prediction.mask == predictor.predict(Image.open("large.jpg")).mask).mean() > 0.998
     assert prediction.overlay().width == 1203 and prediction.probabilities.shape == (3, 2001, 1203)

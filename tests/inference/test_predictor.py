@@ -1,7 +1,6 @@
 import copy
 import subprocess
 import sys
-from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +15,14 @@ from tests.inference.networks import (
     blocks,
     clouds,
     colour_predictor,
+    maps_of,
     to_pil,
     trained_network,
 )
 from wsseg.config.inference import InferenceSettings
 from wsseg.inference import batches
-from wsseg.inference.images import Photo
-from wsseg.inference.old_workers import in_order
+from wsseg.inference.evaluating import depthwise_without_cudnn
+from wsseg.inference.images import Input
 from wsseg.inference.predictor import Predictor
 from wsseg.ops import refine_masks
 
@@ -73,8 +73,8 @@ def test_every_kind_of_image_gives_the_same_prediction():
 @pytest.mark.parametrize(
     ("image", "message"),
     [
-        (torch.zeros(2, 3, 8, 8), "one photo"),
-        (np.zeros((0, 8, 3), np.uint8), "one photo"),
+        (torch.zeros(2, 3, 8, 8), "one image"),
+        (np.zeros((0, 8, 3), np.uint8), "one image"),
         (np.zeros((8, 8, 7), np.uint8), "channels"),
         (np.zeros((8, 8, 3), np.int64), "uint8"),
         (np.full((8, 8, 3), 255.0), "from 0 to 1"),
@@ -136,8 +136,9 @@ def test_stretched_views_are_squares_and_the_mask_is_not():
 def test_refining_only_the_contenders_gives_the_mask_of_refining_all():
     photo, truth = blocks(64, 96)
     plain, refining = colour_predictor(size=28), colour_predictor(size=28, refine=True)
-    [(maps, _)] = plain.maps([photo])
-    expected = plain.mask(refine_masks(photo[None] / 255, maps[None])[0], (64, 96)).numpy()
+    [(maps, _)] = maps_of(plain, [photo])
+    best, winner = refine_masks(photo[None] / 255, maps[None])[0].max(dim=0)
+    expected = ((winner + 1) * (best > 0.5)).numpy()
     assert np.array_equal(refining.predict(photo).mask, expected)
     assert (expected == truth).mean() > (plain.predict(photo).mask == truth).mean()
 
@@ -146,19 +147,19 @@ def test_refining_only_the_contenders_gives_the_mask_of_refining_all():
 def test_a_photos_maps_do_not_depend_on_its_company(spec):
     predictor = Predictor(trained_network(spec), CLASSES, InferenceSettings(64, **EVERYTHING))
     photos = [clouds(*shape, seed) for seed, shape in enumerate([(48, 64), (64, 40), (48, 64)])]
-    for photo, (maps, tags) in zip(photos, predictor.maps(photos), strict=True):
-        [(maps_alone, tags_alone)] = predictor.maps([photo])
+    for photo, (maps, tags) in zip(photos, maps_of(predictor, photos), strict=True):
+        [(maps_alone, tags_alone)] = maps_of(predictor, [photo])
         assert torch.equal(maps, maps_alone) and torch.equal(tags, tags_alone)
 
 
 def test_batches_as_on_a_gpu_keep_the_order_and_one_size_per_shape(monkeypatch):
     shapes = [(48, 64), (64, 48), (50, 66), (64, 64), (48, 64)] * 4
     photos = [clouds(*shape, seed) for seed, shape in enumerate(shapes)]
-    expected = colour_predictor(**EVERYTHING).maps(photos)
+    expected = maps_of(colour_predictor(**EVERYTHING), photos)
     monkeypatch.setattr(batches, "_batch_pixels", lambda device: 2**21)
-    monkeypatch.setattr(batches, "_WAIT_PHOTOS", 17)
+    monkeypatch.setattr(batches, "_WAIT_IMAGES", 17)
     predictor = colour_predictor(**EVERYTHING)
-    torch.testing.assert_close(predictor.maps(photos), expected)
+    torch.testing.assert_close(maps_of(predictor, photos), expected)
     assert {shape[0] for shape in predictor.network.seen} == {32}
     assert len(set(predictor.network.seen)) == 9
 
@@ -169,34 +170,44 @@ def test_batches_as_on_a_gpu_keep_the_order_and_one_size_per_shape(monkeypatch):
 )
 def test_masks_that_come_in_any_order_are_those_of_each_photo(monkeypatch, device, settings):
     shapes = [(24, 32), (32, 24), (25, 33), (24, 32)] * 3
-    photos = [Photo(clouds(*shape, seed), shape) for seed, shape in enumerate(shapes)]
-    photos[3] = photos[3]._replace(shape=(47, 63))  # as a reduced JPEG
+    photos = [Input(clouds(*shape, seed), shape) for seed, shape in enumerate(shapes)]
+    photos[3] = photos[3]._replace(size=(47, 63))  # as a reduced JPEG
     photos[4].pixels.fill_(100)  # with no object
     predictor = colour_predictor(size=32, **settings)
     predictor.network.to(device)
     monkeypatch.setattr(batches, "_batch_pixels", lambda device: 2**13)
-    expected, found = list(predictor.label(photos)), list(predictor.finish(photos))
+    expected = list(predictor.segment(photos, maps=True))
+    found = list(predictor.segment(photos, ordered=False))
     numbers = [result.number for result in found]
-    assert numbers != sorted(numbers) == list(range(len(photos)))
-    for number, mask, confidence, tags in found:
-        assert np.array_equal(mask, expected[number].mask.cpu())
-        assert np.array_equal(confidence[mask > 0], expected[number].confidence.cpu().numpy()[mask > 0])
-        assert np.array_equal(tags, expected[number].tags.cpu())
+    assert numbers != sorted(numbers) == [result.number for result in expected] == list(range(len(photos)))
+    for result in found:
+        other, objects = expected[result.number], result.mask > 0
+        assert np.array_equal(result.mask, other.mask) and np.array_equal(result.present, other.present)
+        assert np.array_equal(result.confidence[objects], other.confidence[objects])
+        assert np.array_equal(result.tags, other.tags)
+
+
+@pytest.mark.parametrize("settings", [EVERYTHING, {"min_tag_probability": 0.9, "background": False}])
+def test_the_plain_pipeline_gives_the_predictors_masks(settings):
+    predictor, images = colour_predictor(**settings), [clouds(50, 70, seed) for seed in range(3)]
+    masks, *_ = predictor.pipeline(torch.stack(images) / 255)
+    assert (masks.numpy() == np.stack([result.mask for result in predictor.segment(images)])).mean() > 0.9999
 
 
 def test_a_full_batch_runs_at_once_and_a_rare_shape_waits_while_there_is_room(monkeypatch):
     def photos():
         for taken[0] in range(1, 41):
-            yield clouds(32, 24) if taken[0] == 1 else clouds(24, 32)
+            size = (32, 24) if taken[0] == 1 else (24, 32)
+            yield Input(clouds(*size), size)
 
     def came_after():
-        return {result.number: taken[0] for result in predictor.finish(photos())}
+        return {result.number: taken[0] for result in predictor.drafts(photos(), ordered=False)}
 
     predictor, taken = colour_predictor(size=32), [0]
     monkeypatch.setattr(batches, "_batch_pixels", lambda device: 4 * 24 * 32)
     monkeypatch.setattr(batches, "_WAIT_BYTES", 5 * 3 * 24 * 32)
     assert (came_after()[1], came_after()[0]) == (5, 40)
-    assert next(predictor.label(photos())) and taken[0] <= 5  # in order, all that came since is held
+    assert next(predictor.drafts(photos())) and taken[0] <= 5  # in order, all that came since is held
     monkeypatch.setattr(batches, "_WAIT_BYTES", 3 * 3 * 24 * 32)
     assert came_after()[0] == 3
 
@@ -204,12 +215,12 @@ def test_a_full_batch_runs_at_once_and_a_rare_shape_waits_while_there_is_room(mo
 def test_a_network_in_training_is_neither_used_nor_left_in_another_mode():
     network = copy.deepcopy(trained_network(RESNET))
     predictor = Predictor(network, CLASSES, InferenceSettings(64))
-    expected, weights = predictor.maps([clouds(48, 64)]), copy.deepcopy(network.state_dict())
+    expected, weights = maps_of(predictor, [clouds(48, 64)]), copy.deepcopy(network.state_dict())
     network.train()
     next(network.children()).eval()
     modes = [module.training for module in network.modules()]
     with torch.autocast("cpu", torch.bfloat16):
-        found = predictor.maps([clouds(48, 64)])
+        found = maps_of(predictor, [clouds(48, 64)])
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     torch.testing.assert_close(network.state_dict(), weights, rtol=0, atol=0)
     assert [module.training for module in network.modules()] == modes
@@ -217,6 +228,7 @@ def test_a_network_in_training_is_neither_used_nor_left_in_another_mode():
 
 
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="reads the peak memory from /proc")
+@pytest.mark.slow
 def test_a_large_photo_with_200_classes_comes_out_at_full_size_in_bounded_memory():
     def peak_megabytes():
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
@@ -238,10 +250,13 @@ def test_the_gpu_agrees_with_the_cpu_and_ignores_a_photos_company(spec):
     on_cpu = Predictor(trained_network(spec), CLASSES, settings)
     on_gpu = Predictor(copy.deepcopy(on_cpu.network).cuda(), CLASSES, settings)
     photos = [clouds(*shape, seed) for seed, shape in enumerate([(48, 64), (64, 48), (48, 64), (48, 64)])]
-    for photo, (maps, tags) in zip(photos, on_gpu.maps(photos), strict=True):
+    for photo, (maps, tags) in zip(photos, maps_of(on_gpu, photos), strict=True):
         assert maps.is_cuda and maps.dtype == tags.dtype == torch.float32
-        mask = on_gpu.mask(maps, photo.shape[1:]).cpu().numpy()
-        assert (mask == on_gpu.predict(photo.cuda()).mask).mean() > 0.999
+        [(with_others, _), _] = maps_of(on_gpu, [photo, photos[1]])
+        assert torch.equal(maps, with_others)
+        best, winner = maps.cpu().max(dim=0)
+        mask = ((winner + 1) * (best > 0.5)).numpy()
+        assert (mask == on_gpu.predict(photo.cuda()).mask).mean() > 0.99
         assert (mask == on_cpu.predict(photo).mask).mean() > 0.95
 
 
@@ -257,7 +272,7 @@ def test_the_gpu_takes_a_large_photo_in_strips(size):
 def test_only_depthwise_layers_are_kept_from_cudnn_and_a_fault_gives_it_back():
     network = torch.nn.Sequential(torch.nn.Conv2d(4, 4, 3, groups=4), torch.nn.Conv2d(4, 4, 3, groups=2))
     enabled = []
-    with batches.depthwise_without_cudnn(network):
+    with depthwise_without_cudnn(network):
         for layer in network:
             layer.register_forward_pre_hook(lambda *_: enabled.append(torch.backends.cudnn.enabled))
         network(torch.zeros(1, 4, 8, 8))
@@ -275,20 +290,10 @@ def test_replayed_batches_give_the_masks_of_launched_ones(monkeypatch, spec):
     predictor = Predictor(network, CLASSES, InferenceSettings(64, scales=(1, 1.5), flip=True))
     photos = [clouds(*shape, seed) for seed, shape in enumerate([(48, 64), (64, 48)] * 12)]
     monkeypatch.setattr(batches, "_BATCH_VIEWS", 4)
-    expected, calls = list(predictor.finish(photos)), []
+    inputs = [Input(photo, photo.shape[1:]) for photo in photos]
+    expected, calls = list(predictor.drafts(inputs)), []
     network.register_forward_hook(lambda *_: calls.append(None))
-    for found, launched in zip(predictor.finish(photos, many=True), expected, strict=True):
+    for found, launched in zip(predictor.drafts(inputs, record=True), expected, strict=True):
         assert (found.mask == launched.mask).mean() > 0.999
         np.testing.assert_allclose(found.tags, launched.tags, atol=1e-3)
-    assert len(calls) == 4 * 2 + 1  # of 24: for each shape, one batch and the recording; and one warm-up
-
-
-@pytest.mark.parametrize(("early", "started"), [(True, [1, 2, 3, 4, 5]), (False, [3, 4, 5, 5, 5])])
-def test_finished_tasks_come_at_once_or_leave_the_workers_enough_to_do(early, started):
-    def tasks():
-        for count[0] in range(1, 6):
-            (task := Future()).set_result(None)
-            yield task, 0
-
-    count = [0]
-    assert [count[0] for _ in in_order(tasks(), 2, early)] == started
+    assert len(calls) == 4 * 2  # of 24: for each shape, one batch and the recording

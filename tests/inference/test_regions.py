@@ -5,7 +5,11 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from wsseg.inference import regions as boxes
-from wsseg.inference.regions import Box, find_boxes
+from wsseg.inference.regions import Box, Regions
+
+
+def find_boxes(mask, confidence, classes):
+    return Regions(mask, confidence).boxes(classes, mask.size)
 
 
 def test_regions_worked_by_hand():
@@ -33,7 +37,7 @@ def test_boxes_are_those_of_scipys_regions(height, width, seed, strip_pixels):
         patch.setattr(boxes, "_STRIP_PIXELS", strip_pixels)
         found = find_boxes(mask, confidence, "ab")
     assert sorted((box.label, *box[2:], round(box.score, 6)) for box in found) == sorted(expected)
-    assert boxes.count_regions(np.where(mask, mask, 255).astype(np.uint8)) == len(expected)
+    assert len(Regions(np.where(mask, mask, 255).astype(np.uint8), background=True)) == len(expected)
 
 
 def test_specks_get_no_box_and_the_list_is_capped():
@@ -53,11 +57,24 @@ def test_specks_and_holes_take_the_label_around_them():
     assert not boxes.absorb_specks(mask, 241).any()
 
 
-@given(st.integers(0, 2**16), st.integers(2, 30))
-def test_no_small_region_is_left_and_no_large_one_is_touched(seed, least):
-    mask = np.random.default_rng(seed).choice(np.array([0, 0, 0, 1, 1, 2], np.uint8), (15, 15))
-    cleaned = boxes.absorb_specks(mask, least)
-    assert all(regions.areas.min() >= least for regions in boxes.class_regions(cleaned))
-    for regions in boxes.class_regions(mask):
-        for inside, (x0, y0, x1, y1) in regions.crops():
-            assert inside.sum() < least or (cleaned[y0:y1, x0:x1][inside] == regions.value).all()
+@given(st.integers(0, 2**16), st.integers(2, 30), st.integers(1, 15))
+def test_specks_are_absorbed_as_by_scipy(seed, least, height):
+    mask = np.random.default_rng(seed).choice(np.array([0, 0, 0, 1, 1, 2], np.uint8), (height, 15))
+    small, expected = np.zeros(mask.shape, bool), mask.copy()
+    for value in range(3):
+        numbers, _ = ndimage.label(mask == value, np.ones((3, 3)) if value else None)
+        small |= (numbers > 0) & (np.bincount(numbers.ravel())[numbers] < least)
+    specks, count = ndimage.label(small)
+    for inside in (specks == number for number in range(1, count + 1)):
+        rim = ndimage.binary_dilation(inside) & ~inside
+        expected[inside] = np.bincount(mask[rim if rim.any() else inside]).argmax()
+    assert np.array_equal(boxes.absorb_specks(mask, least), expected)
+
+
+@given(st.integers(0, 2**16))
+def test_the_crops_make_up_the_mask(seed):
+    mask = np.random.default_rng(seed).choice(np.array([0, 1, 1, 2], np.uint8), (7, 9))
+    regions, painted = Regions(mask), np.zeros_like(mask)
+    for value, (x0, y0, x1, y1), inside in zip(regions.values, regions.corners, regions.crops(), strict=True):
+        painted[y0:y1, x0:x1] += inside * np.uint8(value)
+    assert np.array_equal(painted, mask) and not list(Regions(mask * 0).crops())

@@ -48,7 +48,7 @@ def test_prediction_and_scoring_sharpen_alike_with_and_without_tiles(monkeypatch
     assert (coarse.predict(photo).mask != truth).sum() > 50
     for tile in (None, 96):
         predictor = coarse.with_settings(sharpen="sam", tile=tile)
-        [scored] = predictor.label([photo], all_maps=True)
+        [scored] = predictor.segment([photo])
         assert np.array_equal(predictor.predict(photo).mask, truth) and np.array_equal(scored.mask, truth)
 
 

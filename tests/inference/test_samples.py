@@ -9,6 +9,7 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 import wsseg
+from tests.inference.networks import maps_of
 from wsseg.checkpoint import FORMAT_VERSION, migrate, read_checkpoint
 from wsseg.cli import train
 from wsseg.inference.loading import load_network
@@ -31,7 +32,7 @@ def test_a_stored_checkpoint_predicts_its_stored_result(sample):
     assert len(np.unique(stored["mask"])) > 1
     assert (prediction.mask == stored["mask"]).mean() >= 0.995
     np.testing.assert_allclose([prediction.tags[name] for name in model.classes], stored["tags"], atol=1e-4)
-    [(maps, _)] = model.maps([torch.from_numpy(stored["photo"])])
+    [(maps, _)] = maps_of(model, [torch.from_numpy(stored["photo"])])
     np.testing.assert_allclose(maps, stored["maps"], atol=2e-3)
 
 
@@ -43,9 +44,17 @@ def test_a_stored_checkpoint_is_migrated_once_and_tells_its_format(sample):
     assert sample.stem == f"format_{checkpoint['written_format']}"
 
 
-def test_a_stored_checkpoint_resumes(sample):
+@pytest.mark.slow
+def test_a_stored_checkpoint_resumes(sample, capsys):
     before = read_checkpoint(sample)
     steps = before["global_step"] + 3
+    if before["written_format"] == 2:  # Its ensemble seeds are not today's, so it is only scored.
+        train.main([f"resume={sample}", "out=scored"])
+        assert Path("scored/metrics.json").exists()
+        with pytest.raises(SystemExit):
+            train.main([f"resume={sample}", f"trainer.max_steps={steps}", "out=run"])
+        assert "init=" in capsys.readouterr().err
+        return
     train.main([f"resume={sample}", f"trainer.max_steps={steps}", "out=run"])
     after = read_checkpoint("run")
     assert after["global_step"] == steps

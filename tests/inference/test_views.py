@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.inference.networks import clouds
+from tests.inference.networks import clouds, colour_predictor
 from wsseg.inference import masks, views
 
 sides = st.integers(1, 20_000)
@@ -50,19 +50,9 @@ def test_resizing_in_strips_equals_one_resize(monkeypatch, shape):
 def test_labelling_in_strips_equals_one_resize(monkeypatch, shape):
     maps = torch.rand(6, 23, 31, generator=torch.Generator().manual_seed(0))
     maps[[0, 3]] *= 0.7
+    values = torch.arange(249, 255, dtype=torch.uint8)
     best, winner = F.interpolate(maps[None], shape, mode="bilinear")[0].max(dim=0)
     monkeypatch.setattr(masks, "STRIP_VALUES", 1000)
-    mask, confidence = masks.label_pixels(maps, shape, 0.7)
-    assert torch.equal(mask.long(), (winner + 1) * (best > 0.7))
+    mask, confidence = masks.label_pixels(colour_predictor(threshold=0.7).pipeline, maps, values, shape)
+    assert torch.equal(mask.long(), (winner + 249) * (best > 0.7))
     assert ((confidence / 255 - best)[mask > 0].abs() < 0.003).all()
-
-
-def test_the_gpus_way_of_labelling_gives_the_same_mask():
-    maps = torch.rand(254, 9, 11, generator=torch.Generator().manual_seed(0))
-    maps[253, 0, 0] = 1
-    mask, best = masks.label_planes(maps, None, 0.997)
-    found = torch.stack([mask, (best * 255).round().byte()])
-    expected = masks.label_pixels(maps, (9, 11), 0.997)
-    objects = expected[0] > 0
-    assert found[0, 0, 0] == 254 and not objects.all()
-    assert torch.equal(found[0], expected[0]) and torch.equal(found[1, objects], expected[1, objects])

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from wsseg.data import PixelFormat
 
 ABOUT = """
-Export a checkpoint as model.onnx: photos of any size in, the masks of wsseg-predict out.
+Export a checkpoint as model.onnx: images of any size in, the masks of wsseg-predict out.
 
 examples:
   wsseg-export ckpt=runs/pets out=shipped
@@ -38,7 +38,7 @@ class ExportSettings(OutputKeys, CheckpointKeys):
     """Of the network."""
     images: str | None = None
     """Typical images, to calibrate int8 and to measure the change in masks. null: the run's own."""
-    inference: Values = section(InferenceSettings, flat=True, without=("tile", "sharpen", "min_region"))
+    inference: Values = section(InferenceSettings, flat=True, without=("tile", "sharpen"))
     """Test-time settings. null keeps the value that the checkpoint was scored with."""
 
 
@@ -49,13 +49,12 @@ def _run(job: Job[ExportSettings]) -> None:
 
     config, precision = job.config, job.settings.precision
     require_onnx()
-    checkpoint, predictor = open_model(config, "cpu", **dict.fromkeys(NOT_IN_GRAPH, 0))
-    photos: Iterator[Tensor] = iter(())
+    checkpoint, predictor = open_model(config, "cpu", **NOT_IN_GRAPH)
+    images: Iterator[Tensor] = iter(())
     if job.settings.images is not None or precision != "fp32":
-        photos = _sample(job.settings.images, checkpoint["wsseg"]["config"], predictor.pixels)
+        images = _sample(job.settings.images, checkpoint["wsseg"]["config"], predictor.pixels)
     with job.output(["model.onnx"]) as out:
-        print("Tracing the network and checking the result in onnxruntime...", flush=True)
-        change = export_onnx(predictor, out.work / "model.onnx", precision, photos)
+        change = export_onnx(predictor, out.work / "model.onnx", precision, images)
     path = out.path / "model.onnx"
 
     settings = " ".join(f"{key}={value}" for key, value in predictor.settings.as_dict().items())
@@ -77,10 +76,10 @@ def _run(job: Job[ExportSettings]) -> None:
 def _sample(images: str | None, run_config: Mapping[str, Any], pixels: PixelFormat) -> Iterator[Tensor]:
     """Some images from under `images`, or else of those that the run trained on."""
     from wsseg.data import open_dataset, read_photo
-    from wsseg.inference.photo_files import list_photos
+    from wsseg.inference.image_files import list_images
 
     if images is not None:
-        return (read_photo(file.path, pixels) for file in _spread(list_photos(Path(images))))
+        return (read_photo(str(file.source), pixels) for file in _spread(list_images(Path(images))))
     try:
         records = open_dataset(run_config["data"], pixels=pixels).split("train")
     except (KeyError, ValueError, OSError) as error:

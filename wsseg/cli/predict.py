@@ -1,73 +1,111 @@
-"""The command that turns photos into masks, overlays, tags and boxes."""
+"""The command that turns images into masks, overlays, tags, boxes and measurements."""
 
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from wsseg.cli.command import Command, Job, import_quickly
+from wsseg.cli.stored_data import data_to_read
 from wsseg.config.command import CheckpointKeys, DeviceKeys, OutputKeys, Values, section
+from wsseg.config.data import DATA_SETTINGS
+from wsseg.config.fields import Positive
 from wsseg.config.inference import InferenceSettings
 
+if TYPE_CHECKING:
+    from wsseg.inference.image_files import ImageFile
+    from wsseg.inference.predictor import Predictor
+
 ABOUT = """
-Predict masks, overlays, tags and boxes for a photo or a folder of photos.
+Predict masks, overlays, tags, boxes and areas for an image, a folder of images, or a split of a run's data.
 
 examples:
   wsseg-predict ckpt=runs/pets input=cat.jpg
   wsseg-predict ckpt=runs/pets input="holiday photos" out=predictions
-  wsseg-predict ckpt=runs/pets input=photos scales=1 flip=false refine=false overlays=false
-  wsseg-predict ckpt=runs/fields input=mosaic.tif tile=512 formats=[geotiff,coco]
+  wsseg-predict ckpt=runs/pets split=train true_tags=true overlays=false out=pseudo_labels
+  wsseg-predict ckpt=runs/fields input=mosaic.tif tile=512 pixel_size=0.5 formats=[geotiff,coco]
 """
-_ALWAYS_WRITTEN = ("masks/**/*.png", "predictions.json", "predictions.csv")
-_FORMAT_FILES = {
-    "coco": ["coco.json"],
-    "yolo": ["yolo/labels/**/*.txt", "yolo/data.yaml"],
-    "cvat": ["cvat.zip"],
-    "geotiff": ["geotiff/**/*.tif"],
-}
 
 
 @dataclass(frozen=True, kw_only=True)
 class PredictSettings(DeviceKeys, OutputKeys, CheckpointKeys):
     inputs: ClassVar = ("input",)
 
-    input: str
+    input: str | None = None
     """An image, or a folder with images in any sub-folders."""
+    split: str | None = None
+    """In place of `input`: `train`, `val` or `test`, of the run's data or of what `data` names."""
+    true_tags: bool = False
+    """With `split`, limit each image's mask to its true tags. That gives pseudo-labels."""
     overlays: bool = True
     """Also write each image with its mask and a legend."""
     formats: tuple[str, ...] | None = ()
-    """Also write any of `coco`, `yolo`, `cvat` and `geotiff`, as in `[coco,cvat]`."""
+    """Also write any of `maps`, `coco`, `yolo`, `cvat` and `geotiff`, as in `[coco,cvat]`."""
+    pixel_size: Positive | None = None
+    """The side of a pixel in a unit of yours, such as 0.05 for mm. Areas are then in that unit squared."""
+    data: Values = section(DATA_SETTINGS)
+    """With `split`: changes to the run's data, such as `data.root`, or other data."""
     inference: Values = section(InferenceSettings, flat=True)
     """Test-time settings. null keeps the value that the checkpoint was scored with."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.input is None and self.split is None:
+            raise ValueError(
+                "'input' is required: give an image or a folder, or else a split= of the run's data."
+            )
+        if self.input is not None and (self.split or self.true_tags or self.data):
+            raise ValueError(
+                "input= has no tags or splits, so it goes with none of split, true_tags and data. "
+                "For a tagged folder, give data=folder data.root=<folder> split=train in its place."
+            )
 
 
 def _run(job: Job[PredictSettings]) -> None:
     import_quickly("wsseg.cli.model")
     from wsseg.cli.model import open_model
-    from wsseg.data.classes import printable
-    from wsseg.export.annotations import checked_formats, write_formats
-    from wsseg.inference import folder, photo_files
+    from wsseg.data import printable
+    from wsseg.export.annotations import formats_named
+    from wsseg.inference import image_files, outputs
+    from wsseg.inference.folder import predict_files
     from wsseg.ops import backend_for, use_backend
 
     settings = job.settings
-    formats = checked_formats(list(settings.formats or ()))
-    files = photo_files.list_photos(Path(settings.input))
-    if settings.out is not None:
-        photo_files.check_destination(files, Path(settings.out), formats)
-    patterns = [*_ALWAYS_WRITTEN, *(pattern for name in formats for pattern in _FORMAT_FILES[name])]
-    patterns += ["overlays/**/*.jpg"] if settings.overlays else []
+    kinds: list[type[outputs.Output]] = (
+        [outputs.Masks, outputs.Overlays] if settings.overlays else [outputs.Masks]
+    )
+    kinds += [*formats_named(settings.formats or ()), outputs.Tables]
+    files = image_files.list_images(Path(settings.input)) if settings.input else []
     with use_backend(settings.ops):
-        predictor = open_model(job.config, settings.device)[1]
+        checkpoint, predictor = open_model(job.config, settings.device)
+        files = files or _files_of_split(settings, checkpoint, predictor)
+        del checkpoint
+        if settings.out is not None:
+            image_files.check_destination(files, Path(settings.out))
         backend_for(predictor.device)  # builds the kernels, or says why not, before the work starts
-        with job.output(patterns) as out:
-            results = folder.predict_photos(predictor, files, out.work, overlays=settings.overlays)
-            write_formats(results, formats)
+        with job.output([pattern for kind in kinds for pattern in kind.patterns]) as out:
+            run = outputs.PredictionRun(predictor, out.work, settings.pixel_size, settings.true_tags)
+            predict_files(run, files, kinds, out.note)
 
-    failures = results.failures
-    print(f"Predicted {len(files) - len(failures)} of {len(files)} photos. The results are in {out.path}")
+    failures = run.failures
+    print(f"Predicted {len(files) - len(failures)} of {len(files)} images. The results are in {out.path}")
     if failures:
         print(*map(printable, failures.values()), sep="\n", file=sys.stderr)
-        raise ValueError(f"{len(failures)} of {len(files)} photos could not be read. They are named above.")
+        raise ValueError(f"{len(failures)} of {len(files)} images could not be read. They are named above.")
+
+
+def _files_of_split(
+    settings: PredictSettings, checkpoint: dict[str, Any], predictor: "Predictor"
+) -> list["ImageFile"]:
+    from wsseg.data import open_dataset
+    from wsseg.evaluation.matching import in_model_order
+    from wsseg.inference.image_files import list_records
+
+    dataset = open_dataset(data_to_read(settings.data, settings.ckpt), predictor.pixels)
+    records = dataset.split(str(settings.split))
+    if settings.true_tags:
+        records = in_model_order(records, dataset.classes, predictor.classes)
+    return list_records(records, settings.true_tags)
 
 
 main = Command("predict", PredictSettings, _run, ABOUT)

@@ -1,7 +1,5 @@
 """Write a predictor as one ONNX file, and check that file against it."""
 
-from __future__ import annotations
-
 import importlib.util
 import json
 from collections.abc import Iterable, Sequence
@@ -14,14 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from wsseg.data import PixelFormat
-from wsseg.data.photos import photo_from_array
 from wsseg.files import write_atomically
-from wsseg.inference.pipeline import Pipeline
 from wsseg.inference.predictor import Predictor
 from wsseg.inference.views import resize_photo, shape_of, working_shape
+from wsseg.progress import Progress, progress
+from wsseg.workers import CAN_FORK, Workers, available_cores
 
-PRECISIONS = ("fp32", "fp16", "int8")
-NOT_IN_GRAPH: dict[str, Any] = {"tile": None, "sharpen": None, "min_region": 0.0}  # settings, as they are off
+NOT_IN_GRAPH: dict[str, Any] = {"tile": 0, "sharpen": "none"}  # settings, as they are off
 
 _PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 _TOLERANCE = 0.01  # on probabilities; rounding gives a hundredth of this, a wrong graph far more
@@ -45,84 +42,97 @@ def require_onnx() -> None:
 
 
 def export_onnx(
-    predictor: Predictor, path: Path, precision: str = "fp32", photos: Iterable[Tensor] = ()
+    predictor: Predictor, path: Path, precision: str = "fp32", images: Iterable[Tensor] = ()
 ) -> Change | None:
     """Write the network of a predictor on the CPU, with its test-time settings but `NOT_IN_GRAPH` around it.
 
-    The uint8 `photos` (3, H, W) measure the change in masks. For int8, every other one calibrates instead.
+    The uint8 `images` (3, H, W) measure the change in masks. For int8, every other one calibrates instead.
     """
     require_onnx()
-    import onnx
     import onnxruntime
 
-    from wsseg.export.precision import quantised
-    from wsseg.export.tracing import trace_network, trace_pipeline
-
     predictor = predictor.with_settings(**NOT_IN_GRAPH)
-    samples = [_reduced(photo, predictor.settings.size) for photo in photos]
-    network = trace_network(predictor.network, torch.float16 if precision == "fp16" else torch.float32)
-    if precision == "int8":
-        pipeline = Pipeline(predictor.network, predictor.settings)
-        shapes = [(photo, pipeline.view_shape(shape_of(photo), 1)) for photo in samples[::2]]
-        network = quantised(network, (resize_photo(*pair, predictor.device)[None] for pair in shapes))
-        samples = samples[1::2] or samples
-    model = trace_pipeline(predictor, network)
+    samples = [_reduced(image, predictor.settings.size) for image in images]
+    with Progress("Tracing the model"):
+        content = _traced(predictor, precision, samples[::2])
+    with Progress("Checking the graph in onnxruntime"):
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3  # on a CPU, it warns of each fp16 constant that it cannot fold
+        options.intra_op_num_threads = torch.get_num_threads()
+        session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+        _verify(session, predictor, _TOLERANCE if precision == "fp32" else 1)
+    unseen = (samples[1::2] or samples) if precision == "int8" else samples
+    change = _measure(session, predictor, unseen) if unseen else None
+    write_atomically(path, content)
+    return change
+
+
+def _traced(predictor: Predictor, precision: str, calibration: Sequence[Tensor]) -> bytes:
+    from onnxscript import ir
+
+    from wsseg.export import tracing
+
+    def around_network(_: None) -> Any:
+        return ir.to_proto(tracing.trace_pipeline(predictor))
+
+    # A trace keeps one core busy, and cannot share its process with another.
+    with Workers(int(CAN_FORK and available_cores() > 1), forked=[around_network]) as workers:
+        pipeline = workers.submit(around_network, None)
+        network = tracing.trace_network(predictor.network, torch.half if precision == "fp16" else torch.float)
+        if precision == "int8":
+            from wsseg.export.precision import quantised
+
+            shapes = [predictor.pipeline.view_shape(shape_of(image), 1) for image in calibration]
+            views = (
+                resize_photo(*pair, predictor.device)[None] for pair in zip(calibration, shapes, strict=True)
+            )
+            network = quantised(network, views)
+        around = ir.from_proto(pipeline.result())
     metadata: dict[str, Any] = {"classes": predictor.classes, "settings": predictor.settings.as_dict()}
     if predictor.pixels.range or predictor.pixels.bands:
         metadata["pixels"] = predictor.pixels.as_dict()
-    onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
-    content = model.SerializeToString()
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3  # on a CPU, it warns of each fp16 constant that it cannot fold
-    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-    _verify(session, predictor, _TOLERANCE if precision == "fp32" else 1)
-    change = _measure(session, predictor, samples) if samples else None
-    write_atomically(path, content)
-    return change
+    texts = {key: json.dumps(value) for key, value in metadata.items()}
+    return tracing.join(around, network, texts).SerializeToString()
 
 
 def _verify(session: Any, predictor: Predictor, tolerance: float) -> None:
     """A trace can go wrong silently with a new version of PyTorch, so try it on a shape it has not seen."""
     import onnxruntime
 
-    generator = torch.Generator().manual_seed(0)
-    values = _as_input(
-        torch.randint(256, (3, 90, 60), dtype=torch.uint8, generator=generator), predictor.pixels
-    )
-    theirs = session.run(["maps", "tags"], {"photos": values})
-    photo = photo_from_array(values[0].transpose(1, 2, 0), predictor.pixels)
-    [ours] = predictor.with_settings(refine=False).maps([photo])
-    for expected, found in zip(ours, theirs, strict=True):
-        error = (expected - torch.from_numpy(found[0])).abs().max().item()
-        if not error <= tolerance:
-            raise FloatingPointError(
-                f"The exported graph's probabilities are off by {error:.3g}, so it was not written. Use "
-                f"precision=fp32, or versions other than torch {torch.__version__} and "
-                f"onnxruntime {onnxruntime.__version__}."
-            )
+    image = torch.randint(256, (3, 90, 60), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    if len(predictor.pixels.bands or "RGB") == 1:
+        image = image[:1].expand(3, -1, -1)
+    [maps], [tags] = session.run(["maps", "tags"], {"photos": _as_input(image, predictor.pixels)})
+    [ours] = predictor.with_settings(refine=False).segment([image], maps=True)
+    our_maps = np.asarray(ours.maps) * ours.allowed[:, None, None]
+    error = np.maximum(np.abs(our_maps - maps).max(), np.abs(ours.tags - tags).max())
+    if not error <= tolerance:
+        raise FloatingPointError(
+            f"The exported graph's probabilities are off by {error:.3g}, so it was not written. Use "
+            f"precision=fp32, or versions other than torch {torch.__version__} and "
+            f"onnxruntime {onnxruntime.__version__}."
+        )
 
 
-def _measure(session: Any, predictor: Predictor, photos: Sequence[Tensor]) -> Change:
+def _measure(session: Any, predictor: Predictor, images: Sequence[Tensor]) -> Change:
     changed = objects = pixels = 0
-    for photo, result in zip(photos, predictor.label(photos), strict=True):
-        [[theirs]] = session.run(["mask"], {"photos": _as_input(photo, predictor.pixels)})
-        ours = result.mask.numpy()
-        changed += int((ours != theirs).sum())
-        objects += int(np.count_nonzero(ours | theirs))
-        pixels += ours.size
-    return Change(len(photos), changed / pixels, changed / objects if objects else None)
+    for image, ours in zip(progress(images, "Comparing masks"), predictor.segment(images), strict=True):
+        [[theirs]] = session.run(["mask"], {"photos": _as_input(image, predictor.pixels)})
+        changed += int((ours.mask != theirs).sum())
+        objects += int(np.count_nonzero(ours.mask | theirs))
+        pixels += theirs.size
+    return Change(len(images), changed / pixels, changed / objects if objects else None)
 
 
-def _reduced(photo: Tensor, size: int) -> Tensor:
+def _reduced(image: Tensor, size: int) -> Tensor:
     """No larger than the maps, which is all that a comparison needs."""
-    return resize_photo(photo, working_shape(shape_of(photo), size), photo.device).mul_(255).round_().byte()
+    return resize_photo(image, working_shape(shape_of(image), size), image.device).mul_(255).round_().byte()
 
 
-def _as_input(photo: Tensor, pixels: PixelFormat) -> NDArray[np.float32]:
-    """Values (1, bands, H, W) that the graph reads as the uint8 `photo`."""
+def _as_input(image: Tensor, pixels: PixelFormat) -> NDArray[np.float32]:
+    """Values (1, bands, H, W) that the graph reads as the uint8 `image`."""
     low, high = pixels.range or (0, 1)
     bands = [band - 1 for band in pixels.bands or (1, 2, 3)]
-    values = np.full((1, max(bands) + 1, *shape_of(photo)), low, np.float32)
-    values[0, bands] = low + photo[: len(bands)].numpy() * ((high - low) / 255)
+    values = np.full((1, max(bands) + 1, *shape_of(image)), low, np.float32)
+    values[0, bands] = low + image[: len(bands)].numpy() * ((high - low) / 255)
     return values

@@ -1,23 +1,36 @@
 """ONNX forms of the operators that the exporter lacks, or writes in a way that some runtimes get wrong."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from onnx import TensorProto
 from onnxscript import opset18 as op
+from torch import Tensor
+
+from wsseg.export import specks
+from wsseg.inference.regions import absorb_specks
 
 Value = Any  # a tensor in the graph
 
 _END = 2**62  # as a slice's end: past any size
 
 
+@torch.library.custom_op("wsseg::without_specks", mutates_args=())
+def without_specks(masks: Tensor, share: float, num_values: int) -> Tensor:
+    """`absorb_specks` on masks (N, H, W), as an operator, which a trace does not look into."""
+    return torch.from_numpy(np.stack([absorb_specks(mask, share * mask.size) for mask in masks.numpy()]))
+
+
+without_specks.register_fake(lambda masks, *_: torch.empty_like(masks))
+
+
 def translations() -> dict[Any, Callable[..., Value]]:
     return {
+        torch.ops.wsseg.without_specks.default: specks.absorb_specks,
         torch.ops.wsseg.refine_masks.default: _refine_masks,
         torch.ops.aten._upsample_bilinear2d_aa.default: _antialiased(_triangle, radius=1),
         torch.ops.aten._upsample_bicubic2d_aa.default: _antialiased(_cubic, radius=2),

@@ -1,31 +1,26 @@
 """A region's pixels as a polygon, or as run lengths."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
+from itertools import compress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 
-def outlines(inside: NDArray[np.bool_]) -> Iterator[NDArray[np.int32]]:
-    """A polygon (P, 2) of pixels' x and y for each region of `inside` (H, W), with three points or more.
+def outline(inside: NDArray[np.bool_]) -> NDArray[np.int32]:
+    """A polygon (P, 2) of pixels' x and y for the one region in `inside` (H, W), with three points or more.
 
     A hole is joined to the outline by a cut of no width, as YOLO has one ring for each object.
     """
     import cv2
 
     rings, tree = cv2.findContours(inside.astype(np.uint8), cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)
-    holes: dict[int, list[NDArray[Any]]] = {}
-    for ring, parent in zip(rings, tree[0, :, 3], strict=True):
-        holes.setdefault(parent, []).append(ring[:, 0])
-    for index in np.flatnonzero(tree[0, :, 3] < 0).tolist():
-        polygon = rings[index][:, 0]
-        for hole in sorted(holes.get(index, []), key=lambda hole: hole[0, 1]):
-            nearest = np.square(polygon - hole[0], dtype=np.int64).sum(axis=1).argmin()
-            polygon = np.concatenate([polygon[: nearest + 1], hole, hole[:1], polygon[nearest:]])
-        yield np.resize(polygon, (max(3, len(polygon)), 2))
+    is_hole = (tree[0, :, 3] >= 0).tolist()
+    polygon: NDArray[Any] = rings[is_hole.index(False)][:, 0]
+    for hole in sorted((ring[:, 0] for ring in compress(rings, is_hole)), key=lambda hole: hole[0, 1]):
+        nearest = np.square(polygon - hole[0], dtype=np.int64).sum(axis=1).argmin()
+        polygon = np.concatenate([polygon[: nearest + 1], hole, hole[:1], polygon[nearest:]])
+    return np.resize(polygon, (max(3, len(polygon)), 2))
 
 
 def run_lengths(inside: NDArray[np.bool_], left: int, top: int, shape: tuple[int, int]) -> list[int]:
@@ -36,8 +31,7 @@ def run_lengths(inside: NDArray[np.bool_], left: int, top: int, shape: tuple[int
     columns, rows = np.nonzero(np.diff(inside.T, prepend=False, append=False))
     changes, counts = np.unique((left + columns) * shape[0] + top + rows, return_counts=True)
     total = shape[0] * shape[1]
-    changes = changes[
-        (counts == 1) & (changes < total)
-    ]  # a run may go on from one column's end into the next
+    # A run may go on from one column's end into the next.
+    changes = changes[(counts == 1) & (changes < total)]
     lengths: list[int] = np.diff(changes, prepend=0, append=total).tolist()
     return lengths

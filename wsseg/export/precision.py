@@ -1,7 +1,5 @@
 """A traced network in eight bits, by onnxruntime's quantisation."""
 
-from __future__ import annotations
-
 import logging
 import math
 import tempfile
@@ -10,7 +8,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import onnx
+import onnxscript.optimizer
 from onnxruntime import quantization
+from onnxscript import ir
 from torch import Tensor
 
 _LEAST_WEIGHTS = 4096  # smaller layers save nothing
@@ -18,11 +18,13 @@ _LEAST_WEIGHTS = 4096  # smaller layers save nothing
 _OPTIONS = {"per_channel": True, "reduce_range": True, "weight_type": quantization.QuantType.QInt8}
 
 
-def quantised(network: onnx.ModelProto, views: Iterable[Tensor]) -> onnx.ModelProto:
-    """`network` with its large layers in int8. `views` (1, 3, H, W) show what values its convolutions meet.
+def quantised(model: ir.Model, views: Iterable[Tensor]) -> ir.Model:
+    """The network with its large layers in int8. `views` (1, 3, H, W) show what values its convolutions meet.
 
     A transformer's linear layers get their ranges at run time instead, as its outliers defy fixed ones.
     """
+    onnxscript.optimizer.optimize(model)  # folds the norms into the convolutions
+    network = ir.to_proto(model)
     shapes = {weight.name: weight.dims for weight in network.graph.initializer}
     # Depthwise and first layers have few inputs each, so they lose most and save least.
     sizes = {
@@ -47,6 +49,6 @@ def quantised(network: onnx.ModelProto, views: Iterable[Tensor]) -> onnx.ModelPr
                 quantization.quantize_static(
                     source, result, reader, activation_type=quantization.QuantType.QUInt8, **chosen
                 )
-            return onnx.load(result)
+            return ir.from_proto(onnx.load(result))
     finally:
         logging.disable(logging.NOTSET)

@@ -1,25 +1,23 @@
 """A predictor's `Pipeline` as an ONNX graph.
 
-The network is traced alone, and then put in each place where the traced pipeline calls it. One trace of both
-takes ten times as long: it repeats the network for each scale, on sizes that are long symbolic expressions.
+Tracing is slow, so what repeats is traced once: the network, which runs at each scale, and a transformer's
+block. Stand-ins hold their places in the graph around them, and are then replaced by their nodes.
 """
-
-from __future__ import annotations
 
 import copy
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
-import onnx.inliner
 import onnxscript.optimizer
 import torch
+from onnxscript import ir
 from torch import Tensor, nn
 
 from wsseg.data import PixelFormat
-from wsseg.export.operators import translations
+from wsseg.export.operators import translations, without_specks
 from wsseg.inference.pipeline import Pipeline
 from wsseg.inference.predictor import Predictor
 from wsseg.models import Network
@@ -30,87 +28,149 @@ _IR_VERSION = 8  # the oldest that holds this opset, for the sake of older runti
 _DOMAIN = "wsseg"
 
 
-def trace_network(network: Network, dtype: torch.dtype = torch.float32) -> onnx.ModelProto:
+def trace_network(network: Network, dtype: torch.dtype = torch.float32) -> ir.Model:
     """The bare network with plain layers of `dtype`: float32 `views` (N, 3, H, W) -> mask and tag logits."""
-    plain = revert_batchnorm(copy.deepcopy(network)).requires_grad_(False)
+    plain = revert_batchnorm(copy.deepcopy(network)).requires_grad_(False).to(dtype).eval()
+    blocks = getattr(getattr(plain, "backbone", None), "repeated_blocks", [])
+    first = blocks[0] if blocks else None
+    for number, block in enumerate(blocks):
+        blocks[number] = _BlockStandIn(block)
     # Sizes that are equal or 1 would be taken for constants, and so would a top-k pooling of one pixel.
     views = torch.zeros(2, 3, 17 * network.size_multiple, 23 * network.size_multiple)
-    return _trace(_InPrecision(plain, dtype), views, (0, 2, 3), input_names=["views"])
-
-
-def trace_pipeline(predictor: Predictor, network: onnx.ModelProto) -> onnx.ModelProto:
-    """A model from `photos` (N, 3, H, W) to `mask` (N, H, W), `tags` (N, C) and `maps` (N, C, h, w)."""
-    count = len(predictor.classes)
-    stand_in: Any = _StandIn(count, predictor.network.size_multiple)
-    outputs = {
-        "mask": (onnx.TensorProto.UINT8, ["batch", "height", "width"], "0 is background, k is class k"),
-        "tags": (onnx.TensorProto.FLOAT, ["batch", count], "each class's probability"),
-        "maps": (onnx.TensorProto.FLOAT, ["batch", count, "map_height", "map_width"], "unrefined"),
-    }
-    pixels = predictor.pixels
-    is_rgb = not (pixels.range or pixels.bands)
-    photos = torch.empty(2, 3 if is_rgb else 5 + max(pixels.bands or [0]), 701, 903)
-    module = _WithPixelFormat(Pipeline(stand_in, predictor.settings), pixels)
-    model = _trace(
-        module, photos, (0, 2, 3) if is_rgb else range(4), output_names=list(outputs), optimize=False
-    )
-    graph, declare = model.graph, onnx.helper.make_tensor_value_info
-    del graph.input[:], graph.output[:], graph.value_info[:]
-    meaning = "RGB from 0 to 1" if is_rgb else "the file's own bands and values"
-    shape = ["batch", 3 if is_rgb else "bands", "height", "width"]
-    graph.input.append(declare("photos", onnx.TensorProto.FLOAT, shape, meaning))
-    graph.output.extend(declare(name, *details) for name, details in outputs.items())
-
-    inner = onnx.compose.add_prefix_graph(network.graph, "network/")
-    weights = [weight.name for weight in inner.initializer]
-    for node in graph.node:
-        if node.domain == _DOMAIN:
-            node.input.extend(weights)
-    ends = [inner.input[0].name, *weights], [output.name for output in inner.output]
-    opsets = [onnx.helper.make_opsetid("", _OPSET)]
-    model.functions.append(onnx.helper.make_function(_DOMAIN, "Network", *ends, inner.node, opsets))
-    model = onnx.inliner.inline_local_functions(model)  # repeats the nodes; the weights are stored once
-    model.graph.initializer.extend(inner.initializer)
-    del model.opset_import[:]
-    model.opset_import.extend(opsets)
-    model.ir_version, model.producer_name = _IR_VERSION, "wsseg"
+    model = trace(_InPrecision(plain, dtype), [views], (0, 2, 3), input_names=["views"])
+    if first is not None:
+        tokens = torch.zeros(2, 19, plain.backbone.channels, dtype=dtype)
+        weights = [weight.detach() for weight in first.parameters()]
+        _inline(model, "Block", trace(_WithWeights(first), [tokens, *weights], (0, 1)))
+    onnxscript.optimizer.fold_constants(model)
+    onnxscript.optimizer.remove_unused_nodes(model)
     return model
+
+
+def trace_pipeline(predictor: Predictor) -> ir.Model:
+    """All that lies around the network, from `photos` to `mask`, `tags`, `maps` and `present`."""
+    count, pipeline, pixels = len(predictor.classes), predictor.pipeline, predictor.pixels
+    pipeline.network = _NetworkStandIn(count, predictor.network.size_multiple)  # type: ignore[assignment]
+    is_rgb = not (pixels.range or pixels.bands)
+    types, sizes = ir.DataType, ["batch", "height", "width"]
+    ends = {
+        "photos": (
+            types.FLOAT,
+            ["batch", 3 if is_rgb else "bands", "height", "width"],
+            "RGB from 0 to 1" if is_rgb else "the file's own bands and values",
+        ),
+        "mask": (types.UINT8, sizes, "0 is background, k is class k"),
+        "tags": (types.FLOAT, ["batch", count], "each class's probability"),
+        "maps": (types.FLOAT, ["batch", count, "map_height", "map_width"], "unrefined"),
+        "present": (types.BOOL, ["batch", count], "whether the image shows each class"),
+    }
+    images = torch.empty(2, 3 if is_rgb else 5 + max(pixels.bands or [0]), 701, 903)
+    names = {"input_names": ["photos"], "output_names": list(ends)[1:]}
+    model = trace(_WholeModel(pipeline, pixels), [images], (0, 2, 3) if is_rgb else range(4), **names)
+    onnxscript.optimizer.fold_constants(model)
+    onnxscript.optimizer.remove_unused_nodes(model)
+    for value, (dtype, shape, meaning) in zip(
+        [*model.graph.inputs, *model.graph.outputs], ends.values(), strict=True
+    ):
+        value.dtype, value.shape, value.doc_string = dtype, ir.Shape(shape), meaning
+    return model
+
+
+def join(pipeline: ir.Model, network: ir.Model, metadata: Mapping[str, str]) -> onnx.ModelProto:
+    """The whole model, with the network's weights stored once. Both parts are used up."""
+    _inline(pipeline, "Network", network)
+    pipeline.metadata_props.update(metadata)
+    pipeline.ir_version, pipeline.producer_name = _IR_VERSION, "wsseg"
+    pipeline.graph.metadata_props.clear()
+    for node in ir.traversal.RecursiveGraphIterator(pipeline.graph):
+        node.metadata_props.clear()  # stack traces, with the paths of the exporting machine
+    model = ir.to_proto(pipeline)
+    del model.graph.value_info[:]  # those of the stand-ins do not hold
+    return model
+
+
+def trace(module: nn.Module, inputs: Sequence[Tensor], free: Sequence[int], **options: Any) -> ir.Model:
+    """`free` are the axes of the first input that may have any size."""
+    # The exporter warns about its own internals, on which a user cannot act.
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    shapes = torch.export.ShapesCollection()
+    shapes[inputs[0]] = dict.fromkeys(free, torch.export.Dim.DYNAMIC)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                module.eval(),
+                tuple(inputs),
+                dynamic_shapes=shapes.dynamic_shapes(module, tuple(inputs)),
+                opset_version=_OPSET,
+                custom_translation_table=translations(),
+                optimize=False,  # runtimes do that as they load a model
+                verbose=False,
+                **options,
+            )
+    finally:
+        logger.setLevel(level)
+    assert program is not None
+    onnxscript.optimizer.inline(program.model)
+    return program.model
+
+
+def _inline(model: ir.Model, name: str, body: ir.Model) -> None:
+    """Put the nodes of `body` in the place of each stand-in of that `name`. They share its weights."""
+    calls = [node for node in model.graph if (node.domain, node.op_type) == (_DOMAIN, name)]
+    for key in list(body.graph.initializers):
+        inner = body.graph.initializers.pop(key)
+        outer = ir.Value(
+            name=f"{name}/{key}", shape=inner.shape, type=inner.type, const_value=inner.const_value
+        )
+        model.graph.register_initializer(outer)
+        inner.const_value = None
+        body.graph.inputs.append(inner)
+        for call in calls:
+            call.resize_inputs(len(call.inputs) + 1)
+            call.replace_input_with(len(call.inputs) - 1, outer)
+    function = ir.Function(_DOMAIN, name, graph=body.graph, attributes=[])
+    model.functions[function.identifier()] = function
+    onnxscript.optimizer.inline(model)
+    model.opset_imports.clear()
+    model.opset_imports[""] = _OPSET
 
 
 class _InPrecision(nn.Module):
     def __init__(self, network: nn.Module, dtype: torch.dtype) -> None:
         super().__init__()
-        self.network, self.dtype = network.to(dtype), dtype
+        self.network, self.dtype = network, dtype
 
     def forward(self, views: Tensor) -> list[Tensor]:
         return [logits.float() for logits in self.network(views.to(self.dtype))]
 
 
-class _WithPixelFormat(nn.Module):
-    """Reads values (N, bands, H, W) as `photo_from_array` reads floats, and runs the pipeline on them."""
+class _WithWeights(nn.Module):
+    """A block that takes its parameters as inputs."""
 
-    def __init__(self, pipeline: Pipeline, pixels: PixelFormat) -> None:
+    def __init__(self, block: nn.Module) -> None:
         super().__init__()
-        self.pipeline, self.pixels = pipeline, pixels
+        self.block, self.names = block, [name for name, _ in block.named_parameters()]
 
-    def forward(self, photos: Tensor) -> Any:
-        if self.pixels.range or self.pixels.bands:
-            bands = torch.tensor(self.pixels.bands or (1, 2, 3)).expand(3) - 1
-            if self.pixels.bands in (None, (1, 2, 3)):
-                bands = bands.mul(torch.sym_min(1, photos.shape[1] // 3))  # one band is grey
-            photos = photos.index_select(1, bands)
-        if self.pixels.range:
-            low, high = self.pixels.range
-            levels = (
-                (photos.nan_to_num(low).clamp(low, high) - low) * (255 / (high - low)) + 0.5
-            ).floor() / 255
-            is_scaled = (photos - 0.5).abs().amax(dim=(1, 2, 3), keepdim=True) <= 0.501
-            photos = torch.where(is_scaled, photos, levels) if high >= 255 else levels
-        return self.pipeline(photos)
+    def forward(self, tokens: Tensor, *weights: Tensor) -> Tensor:
+        return torch.func.functional_call(self.block, dict(zip(self.names, weights, strict=True)), tokens)
 
 
-class _StandIn(nn.Module):
-    """Leaves one node where the network goes. The pipeline never asks for the logits' size."""
+class _BlockStandIn(nn.Module):
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(block.parameters())
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        inputs = [tokens, *self.weights]
+        return torch.onnx.ops.symbolic(
+            f"{_DOMAIN}::Block", inputs, dtype=tokens.dtype, shape=tokens.shape, version=1
+        )
+
+
+class _NetworkStandIn(nn.Module):
+    """The pipeline never asks for the logits' size."""
 
     def __init__(self, num_classes: int, size_multiple: int) -> None:
         super().__init__()
@@ -123,28 +183,37 @@ class _StandIn(nn.Module):
         )
 
 
-def _trace(module: nn.Module, images: Tensor, free: Sequence[int], **options: Any) -> onnx.ModelProto:
-    """The exporter is kept quiet: it warns about its own internals, on which a user cannot act."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            program = torch.onnx.export(
-                module.eval(),
-                (images,),
-                dynamic_shapes=(dict.fromkeys(free, torch.export.Dim.DYNAMIC),),
-                opset_version=_OPSET,
-                custom_translation_table=translations(),
-                verbose=False,
-                **options,
-            )
-    finally:
-        logger.setLevel(level)
-    assert program is not None
-    onnxscript.optimizer.fold_constants(program.model)
-    onnxscript.optimizer.remove_unused_nodes(program.model)
-    model = program.model_proto
-    for part in (model.graph, *model.graph.node):
-        del part.metadata_props[:]  # stack traces, with the paths of the exporting machine
-    return model
+class _WholeModel(nn.Module):
+    """The pipeline, after what reading does to values (N, bands, H, W), and before what `cleaned` does."""
+
+    def __init__(self, pipeline: Pipeline, pixels: PixelFormat) -> None:
+        super().__init__()
+        self.pipeline, self.pixels = pipeline, pixels
+
+    def forward(self, values: Tensor) -> tuple[Tensor, ...]:
+        masks, tags, maps, present = self.pipeline(self._as_images(values))
+        num_values = 1 + self.pipeline.num_classes
+        if share := self.pipeline.settings.min_region:
+            masks = without_specks(masks, share, num_values)
+        in_mask = tags.new_zeros(masks.shape[0], num_values).scatter(1, masks.flatten(1).long(), 1.0)
+        return masks, tags, maps, present | (in_mask[:, 1:] > 0)
+
+    def _as_images(self, values: Tensor) -> Tensor:
+        pixels = self.pixels
+        if pixels.range or pixels.bands:
+            bands = torch.tensor(pixels.bands or (1, 2, 3)).expand(3) - 1
+            if pixels.bands in (None, (1, 2, 3)):
+                bands = bands.mul(torch.sym_min(1, values.shape[1] // 3))  # one band is grey
+            values = values.index_select(1, bands)
+        if not pixels.range:
+            return values
+        low, high = pixels.range
+        images = ((values.nan_to_num(low).clamp(low, high) - low) * (255 / (high - low)) + 0.5).floor() / 255
+
+        def lie_up_to(top: float) -> Tensor:
+            return (values - top / 2).abs().amax(dim=(1, 2, 3), keepdim=True) <= top / 2 + 0.001
+
+        # As floats, only their darkness tells 8-bit values from deeper ones.
+        if getattr(pixels, "brightness", None) and pixels.brightness[0] > 2 * 255:
+            images = torch.where(lie_up_to(255), values / 255, images)
+        return images if 0 < high < 255 else torch.where(lie_up_to(1), values, images)

@@ -1,13 +1,9 @@
 """The kinds of image that `predict` takes, brought to one form."""
 
-from __future__ import annotations
-
-import contextlib
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,22 +13,30 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from wsseg.data import PixelFormat, photo_from_pil, photo_size, read_photo
+from wsseg.data import PixelFormat, photo_from_array, photo_from_pil, photo_size, read_photo
 from wsseg.data.opening import open_image
-from wsseg.data.photos import photo_from_array
-from wsseg.inference.old_workers import in_order, pool
 from wsseg.inference.views import Shape, shape_of
+from wsseg.workers import map_ahead
 
-ImageLike = str | os.PathLike[str] | Image.Image | NDArray[Any] | Tensor
+UNREADABLE = (ValueError, OSError, ImportError)
 
 _CHANNEL_COUNTS = (1, 3, 4)
 _JPEG_SUFFIXES = (".jpg", ".jpeg")
+_GPU_AHEAD, _CPU_AHEAD = 32, 2  # images that are read early
 
 
-class Photo(NamedTuple):
+class Input(NamedTuple):
+    """An image that has been read."""
+
     pixels: Tensor  # uint8 (3, h, w)
-    shape: Shape  # the image's own, of which `pixels` may be a reduction
-    file: Path | None = None  # where `pixels` are reduced: the whole image
+    size: Shape  # the image's own, of which `pixels` may be a reduction
+    no_data: NDArray[np.bool_] | None = None  # (H, W)
+    reduced_from: Path | None = None
+    true_tags: Collection[int] | None = None  # if given, the only classes that may enter its mask
+
+
+ImageLike = str | os.PathLike[str] | Image.Image | NDArray[Any] | Tensor
+Source = ImageLike | Input | Callable[[], Tensor]  # such a function gives uint8 (3, H, W)
 
 
 class Reader(NamedTuple):
@@ -42,12 +46,15 @@ class Reader(NamedTuple):
     least_side: float = math.inf
     both_sides: bool = False  # or only the long one
 
-    def read(self, image: ImageLike) -> Photo:
-        """A path, PIL image, array or tensor, read as the same pixels in a file are."""
+    def read(self, image: Source) -> Input:
+        """A PIL image, array or tensor is read as the same pixels in a file are."""
+        if isinstance(image, Input):
+            return image
         if isinstance(image, str | os.PathLike):
-            path = Path(image).expanduser()
-            return self.read_file(path, photo_size(path))
-        if isinstance(image, Image.Image):
+            return self._read_file(Path(image).expanduser())
+        if callable(image):
+            pixels = image()
+        elif isinstance(image, Image.Image):
             pixels = photo_from_pil(image, self.format)
         elif isinstance(image, Tensor):
             values = image.detach().cpu()
@@ -60,47 +67,47 @@ class Reader(NamedTuple):
             raise ValueError(
                 f"image must be one path, PIL image, NumPy array or tensor, but is a {type(image).__name__}."
             )
-        return Photo(pixels, shape_of(pixels))
+        return Input(pixels, shape_of(pixels))
 
-    def read_ahead(self, images: Iterable[ImageLike | Photo], ahead: int) -> Iterator[Photo | Exception]:
-        """`read` of each image, or the error that it raises. Threads read up to `ahead` files early."""
+    def read_ahead(self, images: Iterable[Source], device: torch.device) -> Iterator[Input | Exception]:
+        """`read` of each image, or the error that it raises. Threads read files early."""
+        largest = 2**27  # a guess at an image's bytes, until one is known
+        is_first = True
 
-        def attempt(read: Callable[..., Photo], *arguments: Any) -> Photo | Exception:
+        def attempt(image: Source | Exception) -> Input | Exception:
             try:
-                return read(*arguments)
-            except (ValueError, OSError, ImportError) as error:
+                return image if isinstance(image, Exception) else self.read(image)
+            except UNREADABLE as error:
                 return error
 
-        def start(image: ImageLike | Photo) -> tuple[Future[Photo | Exception], int]:
-            if isinstance(image, str | os.PathLike):
-                with contextlib.suppress(ValueError, OSError, ImportError):  # `read` meets the same fault
-                    shape = photo_size(path := Path(image).expanduser())
-                    return threads.submit(attempt, self.read_file, path, shape), math.prod(shape)
-            done: Future[Photo | Exception] = Future()
-            # At once: the caller may close or refill the image.
-            done.set_result(image if isinstance(image, Photo) else attempt(self.read, image))
-            return done, 0
+        # What is in memory is read at once, as the caller may close or refill it.
+        taken = (
+            each if isinstance(each, str | os.PathLike) or callable(each) else attempt(each)
+            for each in images
+        )
+        ahead = _GPU_AHEAD if device.type == "cuda" else _CPU_AHEAD
+        for image in map_ahead(attempt, taken, ahead=ahead, size=lambda _: largest):  # noqa: B023
+            if isinstance(image, Input):
+                largest, is_first = max(0 if is_first else largest, image.pixels.numel()), False
+            yield image
 
-        with pool() as threads:
-            yield from in_order(map(start, images), ahead)
-
-    def reduction(self, path: Path, shape: Shape) -> int:
-        """By how much the sides of a file of `shape` shrink as it is read."""
-        room = self._side(shape) / self.least_side if path.suffix.lower() in _JPEG_SUFFIXES else 1
+    def reduction(self, path: Path, size: Shape) -> int:
+        """By how much the sides of a file of `size` shrink as it is read."""
+        room = self._side(size) / self.least_side if path.suffix.lower() in _JPEG_SUFFIXES else 1
         return next((factor for factor in (8, 4, 2) if factor <= room), 1)
 
-    def read_file(self, path: Path, shape: Shape) -> Photo:
-        if self.reduction(path, shape) > 1:
+    def _read_file(self, path: Path) -> Input:
+        if self.reduction(path, shape := photo_size(path)) > 1:
             side = self._side(shape)
             with open_image(path) as image:
                 width, height = (math.ceil(length * self.least_side / side) for length in image.size)
                 if image.draft(None, (width, height)):
-                    return Photo(photo_from_pil(image, self.format), shape, path)
+                    return Input(photo_from_pil(image, self.format), shape, reduced_from=path)
         pixels = read_photo(path, self.format)
-        return Photo(pixels, shape_of(pixels))
+        return Input(pixels, shape_of(pixels))
 
-    def _side(self, shape: Shape) -> int:
-        return min(shape) if self.both_sides else max(shape)
+    def _side(self, size: Shape) -> int:
+        return min(size) if self.both_sides else max(size)
 
     def _from_array(self, array: NDArray[Any], usual_axis: int) -> Tensor:
         """`usual_axis` is where the array's library keeps the channels. The other end is tried too."""
@@ -110,7 +117,7 @@ class Reader(NamedTuple):
             axes += sorted(ends, key=lambda axis: array.shape[axis])
         if array.size == 0 or not (axes or array.ndim == 2):
             raise ValueError(
-                f"image has shape {array.shape}, but must be one photo: (H, W), (H, W, C) or (C, H, W), "
+                f"image has shape {array.shape}, but must be one image: (H, W), (H, W, C) or (C, H, W), "
                 "with 1, 3 or 4 channels."
             )
         array = np.moveaxis(array, axes[0], 2) if axes else array[..., None]

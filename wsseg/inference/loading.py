@@ -85,7 +85,10 @@ def load_predictor(
     if settings.sharpen:
         load_sam(device)  # or says why not, before the work starts
     pixels = PixelFormat.from_dict(description["pixels"])
-    return Predictor(network, description["classes"], settings, pixels, description["image_side"])
+    stored = {
+        key: description[key] for key in ("image_side", "presence", "reduces_jpegs") if key in description
+    }
+    return Predictor(network, description["classes"], settings, pixels, **stored)
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:

@@ -1,73 +1,119 @@
-"""From class maps to a mask of any size, in bounded memory."""
+"""The pipeline's steps after the network, for images that it saw whole. Nothing here waits for a GPU."""
 
-from __future__ import annotations
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from wsseg.inference.views import STRIP_VALUES, Shape, shape_of
+from wsseg.inference import sam
+from wsseg.inference.batches import Batcher, Seen
+from wsseg.inference.images import Input
+from wsseg.inference.pipeline import Pipeline
+from wsseg.inference.prediction import Result
+from wsseg.inference.transfers import downloaded, upload
+from wsseg.inference.views import STRIP_VALUES, Shape, resize_photos, shape_of, upsampled_rows
+
+_DOWNLOADS_AHEAD = 64
+_ROUNDING = 1e-4  # by which upsampling may lift a probability
 
 
-def contenders(maps: Tensor, threshold: float, at_least_one: bool = False) -> Tensor:
-    """Indices (K,) of the classes of `maps` (N, C, h, w) that pass the threshold somewhere.
+class Planes(NamedTuple):
+    """The finished maps of the K classes that can reach the masks of N images."""
 
-    Refinement and upsampling only average a plane's values, so no other class can reach the mask. Working on
-    these few makes the cost follow the classes in a photo, not the classes that the model knows.
+    planes: Tensor  # (N, K, h, w)
+    values: Tensor  # uint8 (N, K): their mask values, and 0 for planes that an image does not need
+    maps: Tensor | None  # (N, C, h, w): those of all classes, allowed or not
+
+
+def draft_whole(batcher: Batcher, inputs: Iterable[Input], with_maps: bool) -> Iterator[Result]:
+    """Each image's result, still to be `cleaned`."""
+    pipeline = batcher.pipeline
+
+    def label(seen: Seen) -> tuple[Tensor, tuple[Seen, Tensor, Tensor | None]]:
+        allowed = allowed_in(pipeline, seen.stack.inputs, seen.evidence)
+        planes, values, maps = finish_planes(pipeline, seen, allowed, with_maps)
+        return label_pixels(pipeline, planes, values, seen.stack.inputs[0].size), (seen, allowed, maps)
+
+    ahead = 1 if with_maps else _DOWNLOADS_AHEAD  # maps are large
+    for labelled, ((stack, _, evidence), allowed, maps) in downloaded(map(label, batcher.see(inputs)), ahead):
+        for row, (number, image) in enumerate(zip(stack.numbers, stack.inputs, strict=True)):
+            own_maps = None if maps is None else maps[row]
+            yield draft(pipeline, number, image, labelled[row], evidence[row], allowed[row], own_maps)
+
+
+def draft(
+    pipeline: Pipeline,
+    number: int,
+    image: Input,
+    labelled: Tensor,
+    evidence: Tensor,
+    allowed: Tensor,
+    maps: Tensor | None,
+) -> Result:
+    """One image's tensors as a result. Classes are present so far if a rule or a true tag says so."""
+    present = allowed & pipeline.presence.fitted if image.true_tags is None else allowed
+    mask, confidence = labelled.numpy()
+    return Result(
+        number, mask, confidence, evidence.numpy(), allowed.numpy(), present.numpy(), image.no_data, maps
+    )
+
+
+def allowed_in(
+    pipeline: Pipeline, inputs: Sequence[Input], evidence: Tensor, by_rules: bool = True
+) -> Tensor:
+    """`Pipeline.allowed` (N, C), except that true tags decide where they are given."""
+    allowed = pipeline.allowed(evidence, by_rules)
+    for row, image in enumerate(inputs):
+        if image.true_tags is not None:
+            allowed[row] = False
+            allowed[row, list(image.true_tags)] = True
+    return allowed
+
+
+def finish_planes(pipeline: Pipeline, seen: Seen, allowed: Tensor, with_maps: bool) -> Planes:
+    """Average, refine and sharpen only the planes whose peak is above the threshold.
+
+    Those steps only average a plane's values, so no other class can reach the mask. The cost then follows the
+    classes in an image, not the classes that the model knows.
     """
-    peaks = maps.amax(dim=(0, 2, 3))
-    if not at_least_one:
-        return (peaks > threshold).nonzero()[:, 0]
-    classes = ((peaks > threshold) | (peaks == peaks.amax(dim=0))).nonzero()[:, 0]
-    torch._check(classes.shape[0] >= 1)  # a trace cannot tell
-    return classes
+    settings, images, device = pipeline.settings, seen.stack.images, seen.logits[0].device
+    contends = seen.evidence[..., 1] > settings.cutoff - _ROUNDING
+    wanted = contends if with_maps else contends & allowed
+    classes = (~wanted).byte().argsort(dim=1, stable=True)[:, : max(1, int(wanted.sum(dim=1).max()))]
+    values = (classes + 1) * (contends & allowed).gather(1, classes)
+    classes, values = upload(torch.stack([classes, values]), device)
+    places, is_shown = classes[..., None, None], values[..., None, None] > 0
+
+    if with_maps:
+        maps = pipeline.average(seen.logits, shape_of(images))
+        planes = maps.take_along_dim(places, 1)
+    else:
+        chosen = [scale.take_along_dim(places[:, None], 2) for scale in seen.logits]
+        planes = pipeline.average(chosen, shape_of(images)).mul_(is_shown)
+    if settings.refines and wanted.any():
+        passes = planes.amax(dim=(2, 3), keepdim=True) > max(settings.cutoff, 0)
+        refined = pipeline.refine(planes * passes, resize_photos(images, shape_of(planes), device))
+        planes = torch.where(passes, refined, planes)
+    shown = planes * is_shown if with_maps else planes
+    if settings.sharpen:
+        shown = torch.stack([sam.sharpen(*each, settings.cutoff) for each in zip(images, shown, strict=True)])
+    if with_maps:
+        maps.scatter_(1, places.expand_as(planes), torch.where(is_shown, shown, planes))
+    return Planes(shown, values.byte(), maps if with_maps else None)
 
 
-def label_planes(planes: Tensor, classes: Tensor | None, threshold: float) -> tuple[Tensor, Tensor]:
-    """Planes (..., K, H, W) -> uint8 mask and its probabilities (..., H, W).
-
-    They are of `classes` (K,) or (..., K), or of all.
-    """
-    best, winner = planes.max(dim=-3)
-    if classes is not None:
-        winner = (
-            classes[winner] if classes.dim() == 1 else classes.gather(-1, winner.flatten(-2)).view_as(best)
-        )
-    return (winner + 1).mul_(best > threshold).byte(), best
-
-
-def label_pixels(maps: Tensor, shape: Shape, threshold: float, classes: Tensor | None = None) -> Tensor:
-    """Upsample `maps` (..., K, h, w), of `classes` (..., K) or of all. Each pixel gets its likeliest.
+def label_pixels(pipeline: Pipeline, planes: Tensor, values: Tensor, shape: Shape) -> Tensor:
+    """`Pipeline.label` of `planes` (..., K, h, w) at `shape`, strip by strip.
 
     Returns:
-        uint8 (..., 2, *shape) on the maps' device: the mask, and its objects' probability times 255.
+        uint8 (..., 2, *shape) on the planes' device: the mask, and its probability times 255.
     """
-    # At the maps' own size, a GPU reads all planes in less time than choosing some takes.
-    if maps.is_cuda and shape_of(maps) == shape:
-        mask, best = label_planes(maps, None if classes is None else classes.byte(), threshold)
-        return torch.stack([mask, best.mul_(255).round_().byte()], dim=-3)
     height, width = shape
-    labelled = torch.zeros((*maps.shape[:-3], 2, height, width), dtype=torch.uint8, device=maps.device)
-    images = zip(maps.reshape(-1, *maps.shape[-3:]), labelled.view(-1, 2, *shape), strict=True)
-    for number, (own, out) in enumerate(images):
-        if len(chosen := contenders(own[None], threshold)):
-            planes, rows = own[chosen], max(1, STRIP_VALUES // (len(chosen) * width))
-            named = chosen if classes is None else classes.reshape(-1, len(own))[number, chosen]
-            for top in range(0, height, rows):
-                bottom = min(top + rows, height)
-                mask, best = label_planes(upsampled_rows(planes, shape, top, bottom), named, threshold)
-                out[0, top:bottom], out[1, top:bottom] = mask, best.mul_(255).round_()
+    labelled = values.new_empty((*planes.shape[:-3], 2, height, width))
+    step = height if shape_of(planes) == shape else max(1, STRIP_VALUES // (values.numel() * width))
+    for top in range(0, height, step):
+        rows = slice(top, min(top + step, height))
+        mask, best = pipeline.label(upsampled_rows(planes, shape, rows), values)
+        labelled[..., 0, rows, :], labelled[..., 1, rows, :] = mask, best.mul_(255).round_()
     return labelled
-
-
-def upsampled_rows(planes: Tensor, shape: Shape, top: int, bottom: int) -> Tensor:
-    """Rows `top` to `bottom` of what a bilinear resize of `planes` (K, h, w) to `shape` would give."""
-    if planes.shape[1:] == shape:
-        return planes[:, top:bottom]
-    last = planes.shape[1] - 1
-    centres = torch.arange(top, bottom, dtype=torch.float32, device=planes.device) + 0.5
-    source = (centres * (planes.shape[1] / shape[0]) - 0.5).clamp_(0, last)
-    above = source.long()
-    below = (above + 1).clamp_(max=last)
-    strip = torch.lerp(planes[:, above], planes[:, below], (source - above)[:, None])
-    return F.interpolate(strip[None], (bottom - top, shape[1]), mode="bilinear")[0]

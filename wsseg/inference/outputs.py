@@ -1,116 +1,175 @@
-"""The files that the predict command writes: masks, overlays, predictions.json and predictions.csv."""
-
-from __future__ import annotations
+"""The files that the predict command writes. Other tools' formats are in `wsseg.export.annotations`."""
 
 import dataclasses
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from wsseg.config.inference import InferenceSettings
-from wsseg.data import PixelFormat
-from wsseg.data.masks import write_prediction
+from wsseg.data import write_prediction
 from wsseg.data.photos import read_quietly
 from wsseg.files import replacing, write_atomically
+from wsseg.inference.image_files import PREDICTIONS, ImageFile
 from wsseg.inference.overlay import draw_overlay
-from wsseg.inference.photo_files import PREDICTIONS, TABLE, PhotoFile
-from wsseg.inference.predictor import ranked
-from wsseg.inference.regions import Box, absorb_specks, measure
+from wsseg.inference.prediction import Result, ranked
+from wsseg.inference.predictor import Predictor
+from wsseg.inference.regions import Regions
 from wsseg.inference.spreadsheet import csv_lines, write_csv
 
 _MAX_JPEG_SIDE = 50_000  # the format ends at 65,500, and the legend needs room
 
 
-class Written(NamedTuple):
-    """What is known of an image whose files are written."""
+@dataclasses.dataclass
+class PredictionRun:
+    """One run of the command: what it was asked, and how it has gone so far."""
 
-    file: PhotoFile
-    shape: tuple[int, int]
-    entry: str  # its part of predictions.json
-    rows: str  # and of predictions.csv
-
-    @property
-    def boxes(self) -> list[Box]:
-        return [Box(**box) for box in json.loads(self.entry)["boxes"]]
-
-
-@dataclasses.dataclass(frozen=True)
-class ImageWriter:
-    """The work on each image that follows the network's, for a thread or a process."""
-
+    predictor: Predictor
     out: Path
-    classes: tuple[str, ...]
-    settings: InferenceSettings
-    pixels: PixelFormat
-    overlays: bool
+    pixel_size: float | None = None
+    true_tags: bool = False
+    failures: dict[str, str] = dataclasses.field(default_factory=dict)  # by the images' names
+    is_complete: bool = False
 
-    def write(
-        self, file: PhotoFile, mask: NDArray[np.uint8], confidence: NDArray[np.uint8], tags: list[float]
-    ) -> Written:
-        shape = mask.shape[0], mask.shape[1]
-        mask = absorb_specks(mask, self.settings.least_region(shape))
-        write_prediction(self.out / file.mask, mask)
-        if self.overlays:  # decoding again costs a worker little, and spares the main thread the handing over
-            picture = draw_overlay(read_quietly(file.path, self.pixels), mask, self.classes, _MAX_JPEG_SIDE)
-            with replacing(self.out / file.overlay) as draft:
-                picture.save(draft, "JPEG", quality=90)
-        regions = measure(mask, confidence)
-        boxes = regions.boxes(self.classes, self.settings.view_area(shape))
-        rounded = {name: round(probability, 4) for name, probability in ranked(self.classes, tags).items()}
-        entry = {
-            "image": file.name,
-            "width": shape[1],
-            "height": shape[0],
-            "mask": file.mask,
-            "overlay": file.overlay if self.overlays else None,
-            "tags": rounded,
-            "boxes": [{**box._asdict(), "score": round(box.score, 4)} for box in boxes],
+
+class Predicted(NamedTuple):
+    file: ImageFile
+    result: Result
+    regions: Regions
+    maps: NDArray[np.float16] | None  # (C, H, W), if an output needs them
+    written: dict[str, str | None]  # the mask's and the overlay's file, as their outputs name them
+
+
+class Output:
+    """One kind of result."""
+
+    patterns: ClassVar[tuple[str, ...]]  # of the files that it may write
+    package: ClassVar[str | None] = None  # an optional one that it needs
+    needs_maps: ClassVar[bool] = False
+
+    def __init__(self, run: PredictionRun) -> None:
+        self.run, self.out, self.classes = run, run.out, run.predictor.classes
+
+    def write(self, image: Predicted) -> Any:
+        """In a worker, in any order: write the image's own files, and return its part of the common ones."""
+
+    def finish(self, parts: Sequence[tuple[ImageFile, Any]]) -> None:
+        """However the run ends: write the common files, for the images that are done, in their order."""
+
+
+class Masks(Output):
+    patterns = ("masks/**/*.png",)
+
+    def write(self, image: Predicted) -> None:
+        image.written["mask"] = name = f"masks/{image.file.stem}.png"
+        write_prediction(self.out / name, image.result.mask)
+
+
+class Overlays(Output):
+    patterns = ("overlays/**/*.jpg",)
+
+    def write(self, image: Predicted) -> None:
+        # Decoding again costs a worker little, and spares the main thread the handing over.
+        source = image.file.source
+        pixels = source() if callable(source) else read_quietly(source, self.run.predictor.pixels)
+        image.written["overlay"] = name = f"overlays/{image.file.stem}.jpg"
+        with replacing(self.out / name) as draft:
+            draw_overlay(pixels, image.result.mask, self.classes, _MAX_JPEG_SIDE).save(
+                draft, "JPEG", quality=90
+            )
+
+
+class HeatMaps(Output):
+    patterns, needs_maps = ("maps/**/*.npy",), True
+
+    def write(self, image: Predicted) -> None:
+        assert image.maps is not None
+        with replacing(self.out / f"maps/{image.file.stem}.npy") as draft, draft.open("wb") as file:
+            np.save(file, image.maps)
+
+
+class Tables(Output):
+    """Goes last, as it names the others' files. Workers make the text, to spare the main thread."""
+
+    patterns = (PREDICTIONS, "predictions.csv", "regions.csv")
+
+    def __init__(self, run: PredictionRun) -> None:
+        super().__init__(run)
+        self._write_json([])  # if the process is killed, this says that the masks are not all there
+
+    def write(self, image: Predicted) -> tuple[str, str, str]:
+        return (
+            json.dumps(self._entry(image)),
+            csv_lines(self._class_rows(image)),
+            csv_lines(self._region_rows(image)),
+        )
+
+    def finish(self, parts: Sequence[tuple[ImageFile, Any]]) -> None:
+        entries, class_rows, region_rows = ([part[column] for _, part in parts] for column in range(3))
+        in_pixels = ["pixels"] if self.run.pixel_size else []
+        header = ["image", "class", "probability", "area", "regions", "present", "area_share", *in_pixels]
+        write_csv(self.out / "predictions.csv", header, "".join(class_rows))
+        header = ["image", "class", "score", "area", "area_share", "x0", "y0", "x1", "y1", *in_pixels]
+        write_csv(self.out / "regions.csv", header, "".join(region_rows))
+        self._write_json(entries)
+
+    def _entry(self, image: Predicted) -> dict[str, Any]:
+        result, (height, width) = image.result, image.result.mask.shape
+        boxes = image.regions.boxes(self.classes, self.run.predictor.settings.view_area((height, width)))
+        return {
+            "image": image.file.name,
+            "width": width,
+            "height": height,
+            **image.written,
+            "tags": {name: round(p, 4) for name, p in ranked(self.classes, result.tags.tolist()).items()},
+            "present": dict(zip(self.classes, result.present.tolist(), strict=True)),
+            "boxes": [box._asdict() | {"score": round(box.score, 4)} for box in boxes],
         }
-        areas, counts = (
-            np.bincount(regions.values - 1, weights, len(self.classes)).astype(np.int64).tolist()
-            for weights in (regions.areas, None)
-        )
-        rows = (
-            (file.name, name, rounded[name], *size)
-            for name, *size in zip(self.classes, areas, counts, strict=True)
-        )
-        return Written(file, shape, json.dumps(entry), csv_lines(rows))
 
+    def _class_rows(self, image: Predicted) -> Iterable[Sequence[object]]:
+        result, regions, total = image.result, image.regions, image.result.data_pixels
+        counts = np.bincount(regions.values, minlength=len(self.classes) + 1)[1:]
+        columns: list[NDArray[Any]] = [
+            result.tags,
+            regions.areas_by_class(len(self.classes)),
+            counts,
+            result.present,
+        ]
+        for name, tag, pixels, count, present in zip(
+            self.classes, *(each.tolist() for each in columns), strict=True
+        ):
+            area, share, *in_pixels = self._sizes(pixels, total)
+            yield image.file.name, name, round(tag, 4), area, count, int(present), share, *in_pixels
 
-class Results:
-    """Collects what the two tables hold. As a context, it writes them however the run ends."""
+    def _region_rows(self, image: Predicted) -> Iterable[Sequence[object]]:
+        regions, total = image.regions, image.result.data_pixels
+        columns: list[NDArray[Any]] = [regions.values, regions.scores, regions.areas, regions.corners]
+        for value, score, pixels, corners in zip(*(each.tolist() for each in columns), strict=True):
+            area, share, *in_pixels = self._sizes(pixels, total)
+            yield image.file.name, self.classes[value - 1], round(score, 4), area, share, *corners, *in_pixels
 
-    def __init__(self, writer: ImageWriter, files: Sequence[PhotoFile]) -> None:
-        self.out, self.classes, self._writer = writer.out, writer.classes, writer
-        self._places = {file.name: place for place, file in enumerate(files)}
-        self.images: list[Written] = []
-        self.failures: dict[str, str] = {}
+    def _sizes(self, pixels: int, total: int) -> tuple[float, ...]:
+        """The area, its share of the image and, if the area is in another unit, its pixels."""
+        share, side = float(f"{pixels / total:.6g}"), self.run.pixel_size
+        return (float(f"{pixels * side**2:.10g}"), share, pixels) if side else (pixels, share)
 
-    def __enter__(self) -> Self:
-        self._write_json(complete=False)  # marks the masks as ours, even if the process is killed
-        return self
-
-    def __exit__(self, fault: type[BaseException] | None, *_: object) -> None:
-        self.images.sort(key=lambda image: self._places[image.file.name])
-        rows = "".join(image.rows for image in self.images)
-        write_csv(self.out / TABLE, ("image", "class", "probability", "area", "regions"), rows)
-        self._write_json(complete=fault is None)
-
-    def _write_json(self, complete: bool) -> None:
+    def _write_json(self, entries: Iterable[str]) -> None:
         def listed(entries: Iterable[str]) -> str:
             return "[" + ", ".join(f"\n{entry}" for entry in entries) + "]"  # a line for each image
 
-        failed = (json.dumps({"image": name, "error": error}) for name, error in self.failures.items())
+        run = self.run
         parts = {
             "classes": json.dumps(self.classes),
-            "settings": json.dumps(self._writer.settings.as_dict()),
-            "photos": listed(image.entry for image in self.images),
-            "failed": listed(failed),
-            "complete": json.dumps(complete),
+            "settings": json.dumps(run.predictor.settings.as_dict()),
+            "pixel_size": json.dumps(run.pixel_size),
+            "true_tags": json.dumps(run.true_tags),
+            "photos": listed(entries),
+            "failed": listed(
+                json.dumps({"image": name, "error": text}) for name, text in run.failures.items()
+            ),
+            "complete": json.dumps(run.is_complete),
         }
         text = ", ".join(f'"{key}": {value}' for key, value in parts.items())
         write_atomically(self.out / PREDICTIONS, f"{{{text}}}\n".encode())

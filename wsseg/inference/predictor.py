@@ -1,94 +1,79 @@
 """A trained model: images in; masks, probabilities, tags and boxes out."""
 
-from __future__ import annotations
-
-import copy
+import contextlib
 import dataclasses
 import functools
 import itertools
-import math
 import os
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from wsseg.config.fields import did_you_mean
 from wsseg.config.inference import MIN_TILE, InferenceSettings
-from wsseg.data import PixelFormat, read_photo
-from wsseg.inference import sam, tiles
-from wsseg.inference.batches import Seen, look_at, look_in_order
-from wsseg.inference.finishing import Finished, finish_batches
-from wsseg.inference.images import ImageLike, Photo, Reader
-from wsseg.inference.masks import contenders, label_pixels
+from wsseg.data import PixelFormat
+from wsseg.inference import sam
+from wsseg.inference.batches import Batcher
+from wsseg.inference.evaluating import evaluating
+from wsseg.inference.images import ImageLike, Input, Reader, Source
+from wsseg.inference.masks import draft_whole
 from wsseg.inference.overlay import draw_overlay
 from wsseg.inference.pipeline import Pipeline
-from wsseg.inference.prediction import Extras, Prediction
-from wsseg.inference.regions import absorb_specks, find_boxes
-from wsseg.inference.replays import ReplayedPipeline, can_replay
-from wsseg.inference.views import WORKING_SIDE, Shape, resize_photos, shape_of, working_shape
-from wsseg.models import Network
+from wsseg.inference.prediction import Extras, Prediction, Result, cleaned, ranked
+from wsseg.inference.regions import Regions
+from wsseg.inference.tiles import blend_images, draft_tiled
+from wsseg.inference.views import WORKING_SIDE, shape_of, upsampled_rows
+from wsseg.models import Features, Network
+from wsseg.workers import map_ahead
 
-_READ_AHEAD = 64  # files, for a GPU
 _DECODED_MARGIN = 1.5  # a JPEG keeps this many times the pixels, a side, that any step looks at
 _FAR_LARGER = 3  # than the training images
 _FAR_LARGER_THAN_SIZE = 8  # where their size is not known
 
 
-class Labelled(NamedTuple):
-    """One image's result as tensors, on any device."""
-
-    mask: Tensor  # uint8 (H, W)
-    confidence: Tensor  # uint8 (H, W): on objects, their probability times 255
-    maps: Tensor  # float32 (C, h, w), at the image's `working_shape`
-    tags: Tensor  # float32 (C,)
-
-
+@dataclasses.dataclass(eq=False, repr=False)
 class Predictor:
     """A trained model, from `wsseg.load`. `predict`, `predict_many`, `classes` and `settings` are public.
 
     The network runs on the device that its weights are on, and is left in the mode it was found in.
-    `pixels` is how the training images were read, and `image_side` their typical long side.
     """
 
-    def __init__(
-        self,
-        network: Network,
-        classes: Sequence[str],
-        settings: InferenceSettings,
-        pixels: PixelFormat | None = None,
-        image_side: int | None = None,
-    ) -> None:
-        self.network = network
-        self.classes = tuple(classes)
-        self.settings = settings
-        self.pixels, self.image_side = pixels or PixelFormat(), image_side
+    network: Network
+    classes: Sequence[str]
+    settings: InferenceSettings
+    pixels: PixelFormat = PixelFormat()  # how the training images were read
+    image_side: int | None = None  # their typical long side
+    presence: Mapping[str, Any] | None = None  # as in a checkpoint
+    reduces_jpegs: bool = True  # large ones, as they are decoded
+
+    def __post_init__(self) -> None:
+        self.classes = tuple(self.classes)
         self._latest_maps: Tensor | None = None
-        self._warned = False
+        self._has_warned = False
 
-    @property
-    def device(self) -> torch.device:
-        return next(self.network.parameters()).device
-
-    def predict(self, image: ImageLike) -> Prediction:
+    def predict(self, image: ImageLike, true_tags: Collection[str] | None = None) -> Prediction:
         """The mask, tags and boxes of one image.
 
         Args:
             image: A path, a PIL image, a NumPy array or a tensor. Arrays and tensors are grey, RGB or RGBA,
                 with channels first or last, as uint8 or as floats from 0 to 1. uint16, and other values
                 in the training images' own range, are scaled as those were.
+            true_tags: The classes that the image is known to show. The mask is then limited to them.
 
         Example:
             >>> mask = wsseg.load("runs/pets").predict("cat.jpg").mask  # uint8 (H, W)
         """
-        [prediction] = self._predictions([self.reader.read(image)])
+        [prediction] = self._predictions(
+            [self.reader.read(image)._replace(true_tags=self._indices(true_tags))]
+        )
         return prediction
 
     def predict_many(self, images: Iterable[ImageLike]) -> Iterator[Prediction]:
@@ -105,187 +90,191 @@ class Predictor:
             raise ValueError(
                 f"predict_many takes several images, such as a list of paths, but got '{images}'."
             )
-        faults: list[Exception] = []
+        with self._reading(images) as inputs:
+            yield from self._predictions(inputs)
 
-        def photos() -> Iterator[Photo]:
-            for photo in self.read(images):
-                if isinstance(photo, Exception):
-                    faults.append(photo)
-                    return
-                yield photo
+    # For the rest of wsseg
 
-        yield from self._predictions(photos())
-        if faults:
-            raise faults[0]
+    @property
+    def device(self) -> torch.device:
+        return next(self.network.parameters()).device
 
-    def with_settings(self, **changes: Any) -> Predictor:
-        """A predictor that shares everything else with this one. None is a value like any other."""
-        other = copy.copy(self)
-        other.settings = dataclasses.replace(self.settings, **changes)
-        return other
-
-    def read(self, images: Iterable[ImageLike | Photo]) -> Iterator[Photo | Exception]:
-        """Each image as this model reads it, or the error that says why it cannot be read."""
-        return self.reader.read_ahead(images, _READ_AHEAD if self.device.type == "cuda" else 2)
-
-    def label(
-        self, photos: Iterable[Tensor | Photo], all_maps: bool = False, clean: bool = True
-    ) -> Iterator[Labelled]:
-        """Each uint8 image's (3, H, W) result, in order, with every test-time setting applied.
-
-        `all_maps` keeps the maps of the classes that `min_tag_probability` leaves out of the mask, unless
-        the image is tiled. `clean=False` leaves `min_region` to the caller, who may have workers for it.
-        """
-        settings = self.settings
-        shapes: dict[int, Shape] = {}
-        pixels, turns = self._pixels(photos, shapes), map(shapes.pop, itertools.count())
-
-        def whole(maps: Tensor, shown: Tensor, tags: Tensor) -> Labelled:
-            mask, confidence = label_pixels(shown, next(turns), settings.cutoff)
-            return Labelled(mask, confidence, maps, tags)
-
-        def tiled(photo: Tensor) -> Labelled:
-            shape = next(turns)
-            small = working_shape(shape, settings.size)
-            return Labelled(*tiles.label_pieces(self._blend(photo), shape, small, settings.cutoff))
-
-        found = map(tiled, pixels) if settings.tile else itertools.starmap(whole, self._see(pixels, all_maps))
-        for result in found:
-            yield result._replace(mask=self._cleaned(result.mask)) if clean else result
-
-    def finish(self, photos: Iterable[Tensor | Photo], many: bool = False) -> Iterator[Finished]:
-        """The masks of `label(photos, clean=False)` in any order, which lets a GPU work without a pause.
-
-        For `many` images, it pays to record the network's launches.
-        """
-        if self.settings.tile or self.settings.sharpen:
-            for number, found in enumerate(self.label(photos, clean=False)):
-                yield Finished(
-                    number, *(each.cpu().numpy() for each in (found.mask, found.confidence, found.tags))
-                )
-            return
-        kind = ReplayedPipeline if many and can_replay(self.network) else Pipeline
-        pipeline = kind(self.network, self.settings)
-        shapes: dict[int, Shape] = {}
-        batches = look_at(pipeline, len(self.classes), self._pixels(photos, shapes), self.device)
-        yield from finish_batches(pipeline, batches, shapes.pop)
-
-    def stream(self, photos: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each uint8 photo (3, H, W), in order: its maps (C, h, w) and tag probabilities (C,).
-
-        Both are float32 on the device, and (h, w) is the photo's `working_shape`. Some photos are read ahead,
-        but only one photo's maps are made at a time, so memory does not grow with the number of photos.
-        """
-        if self.settings.tile:
-            return ((result.maps, result.tags) for result in self.label(photos, clean=False))
-        return ((maps, tags) for _, maps, tags in self._see(photos))
-
-    def maps(self, photos: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
-        """All of `stream(photos)` at once."""
-        return list(self.stream(photos))
-
-    def mask(self, maps: Tensor, shape: Sequence[int]) -> Tensor:
-        """One photo's maps (C, h, w) -> its uint8 mask of `shape` (H, W). Only `label` has tiles' detail."""
-        return self._cleaned(label_pixels(maps, (shape[0], shape[1]), self.settings.cutoff)[0])
+    @property
+    def pipeline(self) -> Pipeline:
+        rules = self.presence["rules"] if self.presence else [None] * len(self.classes)
+        return Pipeline(self.network, self.settings, rules)
 
     @property
     def reader(self) -> Reader:
         settings = self.settings
-        if settings.tile or self.pixels.legacy:
+        if settings.tile or not self.reduces_jpegs:
             return Reader(self.pixels)
         largest = max(
             WORKING_SIDE, settings.size * max(1, *settings.scales), sam.SIDE if settings.sharpen else 0
         )
         return Reader(self.pixels, _DECODED_MARGIN * largest, settings.stretch)
 
-    def _see(
-        self, photos: Iterable[Tensor], all_maps: bool = False
-    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """For each photo or window, seen whole: `label`'s maps, the maps that make its mask, and its tags."""
-        settings, pipeline = self.settings, Pipeline(self.network, self.settings)
-        for seen in look_in_order(pipeline, len(self.classes), photos, self.device):
-            maps, tags = self._maps(pipeline, seen, all_maps), seen.tags[0]
-            shown = pipeline.filter(maps, tags) if all_maps else maps
-            if settings.sharpen:
-                shown = sam.sharpen(seen.stacks[0][0], shown, settings.cutoff)
-            yield maps if all_maps else shown, shown, tags
+    def with_settings(self, **changes: Any) -> Self:
+        """A predictor that shares everything else with this one. None is a value like any other."""
+        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, **changes))
 
-    def _maps(self, pipeline: Pipeline, seen: Seen, all_maps: bool) -> Tensor:
-        """One photo's maps (C, h, w). Only planes that pass the threshold need refining."""
-        [photos] = seen.stacks
-        maps = pipeline.average(seen.logits, shape_of(photos))
-        maps = maps if all_maps else pipeline.filter(maps, seen.tags)
-        if self.settings.refines and len(planes := contenders(maps, self.settings.cutoff)):
-            maps[:, planes] = pipeline.refine(
-                maps[:, planes], resize_photos(photos, shape_of(maps), maps.device)
+    def with_presence(self, presence: Mapping[str, Any] | None) -> Self:
+        return dataclasses.replace(self, presence=presence)
+
+    def segment(
+        self,
+        images: Iterable[Source],
+        true_tags: Iterable[Collection[int] | None] | None = None,
+        *,
+        maps: bool = False,
+        ordered: bool = True,
+    ) -> Iterator[Result]:
+        """Each image's result, lazily, with every test-time setting applied.
+
+        Args:
+            images: Paths; uint8 tensors (3, H, W), which are taken as they are, with no range or bands; or
+                functions that give such tensors, as `record.read_photo` does.
+            true_tags: For each image, the indices of the only classes that may enter its mask.
+            maps: Whether to make `Result.maps`.
+            ordered: If not, a GPU runs fewer short batches.
+        """
+        as_read = (Input(each, shape_of(each)) if isinstance(each, Tensor) else each for each in images)
+        with self._reading(as_read) as inputs:
+            pairs = zip(inputs, itertools.repeat(None) if true_tags is None else true_tags, strict=False)
+            tagged = (image._replace(true_tags=tags) for image, tags in pairs)
+            yield from self._cleaned(self.drafts(tagged, maps=maps, ordered=ordered))
+
+    def drafts(
+        self, inputs: Iterable[Input], *, maps: bool = False, ordered: bool = True, record: bool = False
+    ) -> Iterator[Result]:
+        """The device's share of `segment`, for a caller whose own workers read, and call `cleaned`."""
+        if self.settings.tile:
+            return draft_tiled(Batcher(self.pipeline, self.device, record=record), inputs, maps)
+        batcher = Batcher(self.pipeline, self.device, ordered, record)
+        return draft_whole(batcher, map(self._warn_if_shrunk, inputs), maps)
+
+    def full_maps(
+        self, image: Input, maps: Tensor | None, dtype: torch.dtype = torch.float32
+    ) -> NDArray[Any]:
+        """(C, H, W), at the image's own size. With tiles, or with no `maps` given, it is seen again."""
+        full = torch.empty((len(self.classes), *image.size), dtype=dtype)
+        if self.settings.tile:
+            for _, pieces in blend_images(Batcher(self.pipeline, self.device), [image]):
+                for piece in pieces:
+                    full[:, piece.rows, piece.columns] = piece.maps
+        else:
+            maps = next(self.drafts([image], maps=True)).maps if maps is None else maps
+            for plane, small in zip(full, maps, strict=True):  # type: ignore[arg-type]
+                plane[:] = upsampled_rows(small, image.size, slice(0, image.size[0]))
+        if image.no_data is not None:
+            full.masked_fill_(torch.from_numpy(image.no_data), 0)
+        return full.clamp_(0, 1).numpy()
+
+    def evaluating(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which the network computes as it does in prediction."""
+        return evaluating(self.network, self.device)
+
+    def encode(self, views: Tensor) -> Features:
+        """The backbone's features of views (N, 3, H, W) from 0 to 1, whose sides suit the network."""
+        with self.evaluating():
+            return self.network.encode(views.to(self.device, memory_format=torch.channels_last))
+
+    # Until their last callers have moved to `segment`.
+    def label(self, photos: Any, all_maps: bool = False, clean: bool = True) -> Iterator[Any]:
+        from collections import namedtuple
+
+        old = namedtuple("old", "mask confidence maps tags")
+        for r in self.segment(photos, maps=True):
+            mask, confidence, tags = (
+                torch.from_numpy(x).to(self.device) for x in (r.mask, r.confidence, r.tags)
             )
-        return maps[0]
+            yield old(mask, confidence, r.maps, tags)
 
-    def _pixels(self, photos: Iterable[Tensor | Photo], shapes: dict[int, Shape]) -> Iterator[Tensor]:
-        """Each image's pixels. Its own shape goes into `shapes`, under its number."""
-        for number, photo in enumerate(photos):
-            shapes[number] = shape_of(photo) if isinstance(photo, Tensor) else photo.shape
-            self._warn_if_shrunk(max(shapes[number]))
-            yield photo if isinstance(photo, Tensor) else photo.pixels
+    def finish(self, photos: Any) -> Iterator[Any]:
+        return ((r.number, r.mask, r.confidence, r.tags) for r in self.segment(photos, ordered=False))
 
-    def _blend(self, photo: Tensor) -> Iterator[tiles.Piece]:
-        tile, whole = self.settings.tile, self.with_settings(tile=None)
-        assert tile is not None
-        values = len(self.classes) * math.prod(working_shape((tile, tile), self.settings.size))
-        return tiles.blend(photo, tile, whole.stream, values, self.device)
+    def stream(self, photos: Any) -> Iterator[Any]:
+        return ((r.maps, r.tags) for r in self.label(photos))
 
-    def _cleaned(self, mask: Tensor) -> Tensor:
-        least = self.settings.least_region(shape_of(mask))
-        return torch.from_numpy(absorb_specks(mask.cpu().numpy(), least)).to(mask.device) if least else mask
+    def maps(self, photos: Any) -> list[Any]:
+        return list(self.stream(photos))
 
-    def _warn_if_shrunk(self, side: int) -> None:
-        size, usual = self.settings.size, self.image_side
+    @contextlib.contextmanager
+    def _reading(self, images: Iterable[Source]) -> Iterator[Iterator[Input]]:
+        """The images before the first that cannot be read. Its error waits until those are done with."""
+        faults: list[Exception] = []
+
+        def readable() -> Iterator[Input]:
+            for image in self.reader.read_ahead(images, self.device):
+                if isinstance(image, Exception):
+                    return faults.append(image)
+                yield image
+
+        yield readable()
+        if faults:
+            raise faults[0]
+
+    def _cleaned(self, drafts: Iterable[Result]) -> Iterator[Result]:
+        def size(draft: Result) -> int:
+            return 3 * draft.mask.size + (0 if draft.maps is None else draft.maps.nbytes)
+
+        workers = None if self.device.type == "cuda" else 0  # a CPU's cores are busy with the network
+        return map_ahead(functools.partial(cleaned, settings=self.settings), drafts, workers, size=size)
+
+    def _predictions(self, inputs: Iterable[Input]) -> Iterator[Prediction]:
+        waiting: deque[Input] = deque()  # itertools.tee would keep dozens of finished images
+
+        def noted() -> Iterator[Input]:
+            for image in inputs:
+                waiting.append(image)
+                yield image
+
+        for result in self._cleaned(self.drafts(noted(), maps=not self.settings.tile)):
+            image, regions = waiting.popleft(), Regions(result.mask, result.confidence)
+            self._latest_maps = result.maps  # a list of predictions must not hold every image's
+            kept = weakref.ref(result.maps) if result.maps is not None else lambda: None
+            shares = regions.areas_by_class(len(self.classes)) / result.data_pixels
+            yield Prediction(
+                result.mask,
+                ranked(self.classes, result.tags.tolist()),
+                regions.boxes(self.classes, self.settings.view_area(image.size)),
+                dict(zip(self.classes, result.present.tolist(), strict=True)),
+                dict(zip(self.classes, shares.tolist(), strict=True)),
+                Extras(
+                    functools.partial(self._probabilities, image, kept, result.allowed),
+                    functools.partial(self._overlay, image),
+                ),
+            )
+
+    def _probabilities(
+        self, image: Input, kept: Callable[[], Tensor | None], allowed: NDArray[np.bool_]
+    ) -> NDArray[np.float32]:
+        maps = self.full_maps(image, kept())
+        maps[~allowed] = 0
+        return maps
+
+    def _overlay(self, image: Input, mask: NDArray[np.uint8]) -> Image.Image:
+        whole = Reader(self.pixels).read(image.reduced_from) if image.reduced_from else image
+        return draw_overlay(whole.pixels, mask, self.classes)
+
+    def _indices(self, names: Collection[str] | None) -> list[int] | None:
+        if names is None:
+            return None
+        names = [names] if isinstance(names, str) else names
+        for name in names:
+            if name not in self.classes:
+                raise ValueError(f"The model has no class {name!r}.{did_you_mean(str(name), self.classes)}")
+        return [self.classes.index(name) for name in names]
+
+    def _warn_if_shrunk(self, image: Input) -> Input:
+        side, size, usual = max(image.size), self.settings.size, self.image_side
         limit = _FAR_LARGER * max(usual, size) if usual else _FAR_LARGER_THAN_SIZE * size
-        if side > limit and not (self.settings.tile or self._warned):
-            self._warned = True
+        if side > limit and not self._has_warned:
+            self._has_warned = True
             known = f"those trained on (about {usual})" if usual else "the network's input"
             warnings.warn(
                 f"An image of {side} pixels is far larger than {known}, and is shrunk to {size}, so small "
                 f"things will be missed. If they matter, add tile={max(usual or size, MIN_TILE)}.",
                 stacklevel=2,
             )
-
-    def _predictions(self, photos: Iterable[Photo]) -> Iterator[Prediction]:
-        waiting: deque[Photo] = deque()  # itertools.tee would keep dozens of finished photos
-
-        def noted() -> Iterator[Photo]:
-            for photo in photos:
-                waiting.append(photo)
-                yield photo
-
-        for mask, confidence, maps, tags in self.label(noted()):
-            photo, values = waiting.popleft(), mask.cpu().numpy()
-            self._latest_maps = maps  # a list of predictions must not hold every image's
-            extras = Extras(
-                functools.partial(self._probabilities, photo, weakref.ref(maps)),
-                functools.partial(self._overlay, photo),
-            )
-            boxes = find_boxes(
-                values, confidence.cpu().numpy(), self.classes, self.settings.view_area(photo.shape)
-            )
-            yield Prediction(values, ranked(self.classes, tags.tolist()), boxes, extras)
-
-    def _probabilities(self, photo: Photo, kept: Callable[[], Tensor | None]) -> NDArray[np.float32]:
-        if self.settings.tile:
-            planes = torch.empty((len(self.classes), *photo.shape))
-            for piece in self._blend(photo.pixels):
-                planes[:, piece.rows, piece.columns] = piece.maps.cpu()
-        else:
-            if (maps := kept()) is None:
-                [(maps, _)] = self.stream([photo.pixels])
-            planes = F.interpolate(maps[None].cpu(), photo.shape, mode="bilinear")[0]
-        return planes.clamp_(0, 1).numpy()
-
-    def _overlay(self, photo: Photo, mask: NDArray[np.uint8]) -> Image.Image:
-        return draw_overlay(
-            read_photo(photo.file, self.pixels) if photo.file else photo.pixels, mask, self.classes
-        )
-
-
-def ranked(classes: Sequence[str], probabilities: Sequence[float]) -> dict[str, float]:
-    return dict(sorted(zip(classes, probabilities, strict=True), key=lambda tag: -tag[1]))
+        return image

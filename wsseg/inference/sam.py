@@ -1,7 +1,5 @@
 """Snapping masks to the segments of SAM 2 (Ravi et al. 2024), which was itself trained on masks."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Iterator
@@ -12,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wsseg.inference.batches import evaluating
-from wsseg.inference.masks import label_planes
+from wsseg.inference.evaluating import evaluating
 from wsseg.inference.views import resize_photo
 from wsseg.models.weights import download
 
@@ -21,7 +18,7 @@ SIDE = 1024  # at which the published models see an image
 
 _SOURCE_VARIABLE, _DEFAULT_SOURCE = "WSSEG_SAM", "facebook/sam2.1-hiera-tiny"
 _FILES = ("config.json", "model.safetensors")
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _GRID = 16
 _MIN_QUALITY, _MIN_STABILITY, _MIN_COVER = 0.7, 0.8, 0.6
 _GPU_BYTES_PER_POINT = 2**28  # the decoder takes a tenth of this
@@ -40,7 +37,8 @@ def sharpen(photo: Tensor, maps: Tensor, threshold: float) -> Tensor:
     A segment takes the label, background included, that covers most of it. Where segments overlap, the
     smallest decides. A pixel that changes its label gets the probabilities 1 and 0.
     """
-    before = label_planes(maps, None, threshold)[0].long()
+    best, winner = maps.max(dim=0)
+    before = (winner + 1) * (best > threshold)
     values = before.unique()
     if len(values) == 1:
         return maps
@@ -62,7 +60,7 @@ def _segments(photo: Tensor, device: torch.device) -> Iterator[Tensor]:
     """Batches of logits (S, 256, 256): the good and stable segments that a grid of points prompts."""
     model = load_sam(device)
     side = model.config.prompt_encoder_config.image_size
-    mean, std = torch.tensor([_MEAN, _STD], device=device)[..., None, None]
+    mean, std = torch.tensor([MEAN, STD], device=device)[..., None, None]
     with evaluating(model, device):
         embeddings = model.get_image_embeddings(
             ((resize_photo(photo, (side, side), device) - mean) / std)[None]
@@ -87,7 +85,7 @@ def _load(source: str, device: torch.device) -> Any:
         from transformers import Sam2Config, Sam2Model
     except ImportError as error:
         raise ImportError(
-            'sharpen=sam needs transformers 5: pip install -U transformers (in a clone: pip install ".[sam]")'
+            'SAM 2 needs transformers 5: pip install -U transformers (in a clone: pip install ".[sam]")'
         ) from error
 
     folder = Path(source).expanduser()
@@ -104,8 +102,7 @@ def _load(source: str, device: torch.device) -> Any:
             raise ValueError("its weights are another model's")
     except Exception as error:  # transformers, the hub and safetensors each have their own
         raise OSError(
-            f"sharpen=sam could not load SAM 2 from '{source}' ({type(error).__name__}). "
-            f"Set {_SOURCE_VARIABLE} to a folder that holds {' and '.join(_FILES)} of {_DEFAULT_SOURCE}, "
-            "or use sharpen=none."
+            f"Could not load SAM 2 from '{source}' ({type(error).__name__}). "
+            f"Set {_SOURCE_VARIABLE} to a folder that holds {' and '.join(_FILES)} of {_DEFAULT_SOURCE}."
         ) from error
     return model.to(device).eval()

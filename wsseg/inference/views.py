@@ -1,7 +1,5 @@
 """The sizes at which a photo is seen, and resizing in bounded memory."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -82,6 +80,20 @@ def resize_photos(photos: Tensor, shape: Shape, device: torch.device) -> Tensor:
 def resize(pixels: Tensor, shape: Shape) -> Tensor:
     """Floats (N, 3, H, W) -> (N, 3, *shape), antialiased."""
     return F.interpolate(pixels, shape, mode="bilinear", antialias=True)
+
+
+def upsampled_rows(planes: Tensor, shape: Shape, rows: slice) -> Tensor:
+    """Those `rows` of what a bilinear resize of `planes` (..., h, w) to `shape` would give."""
+    if shape_of(planes) == shape:
+        return planes[..., rows, :]
+    height, width = shape_of(planes)
+    centres = torch.arange(rows.start, rows.stop, dtype=torch.float32, device=planes.device) + 0.5
+    source = (centres * (height / shape[0]) - 0.5).clamp_(0, height - 1)
+    above = source.long()
+    below = (above + 1).clamp_(max=height - 1)
+    strip = torch.lerp(planes[..., above, :], planes[..., below, :], (source - above)[:, None])
+    wide = F.interpolate(strip.reshape(1, -1, len(centres), width), (len(centres), shape[1]), mode="bilinear")
+    return wide.view(*planes.shape[:-2], len(centres), shape[1])
 
 
 def _rounded_ratio(numerator: int, denominator: int) -> int:

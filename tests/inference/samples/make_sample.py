@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import wsseg
+from tests.inference.networks import maps_of
 from wsseg.checkpoint import FORMAT_VERSION, read_checkpoint
 from wsseg.cli import train
 from wsseg.data import open_dataset
@@ -37,11 +38,11 @@ def main():
     train_into(checkpoint)
     photo = open_dataset(read_checkpoint(checkpoint)["wsseg"]["config"]["data"]).split("val")[0].read_photo()
     # However little so small a model learns, this threshold gives a mask that is neither empty nor full.
-    [(maps, _)] = wsseg.load(checkpoint, "cpu", threshold=0).maps([photo])
+    [(maps, _)] = maps_of(wsseg.load(checkpoint, "cpu", threshold=0), [photo])
     train_into(checkpoint, f"inference.threshold={maps.amax(dim=0).quantile(0.7):.6f}")
 
     model = wsseg.load(checkpoint, "cpu")
-    [(maps, tags)] = model.maps([photo])
+    [(maps, tags)] = maps_of(model, [photo])
     mask = model.predict(photo).mask
     np.savez_compressed(checkpoint.with_suffix(".npz"), photo=photo, maps=maps, tags=tags, mask=mask)
     print(f"Wrote {checkpoint} ({checkpoint.stat().st_size // 1000} kB). Areas: {np.bincount(mask.flat)}")
