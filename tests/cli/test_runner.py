@@ -170,7 +170,13 @@ def test_mistakes_get_one_line(capsys, arguments, message):
 
 
 def test_a_key_that_an_experiment_leaves_to_the_user_is_required(capsys):
-    assert "'teacher' is required" in error_of(capsys, "experiment=voc_resnet50_taught", train=True)
+    assert "'teacher' is required" in error_of(
+        capsys, "experiment=voc_resnet50_taught", "+copy=${seed}", train=True
+    )
+
+
+def test_a_value_that_is_yet_to_be_chosen_cannot_be_referred_to(capsys):
+    assert "Cannot resolve 'method.low'" in error_of(capsys, "method.low=${method.high}", train=True)
 
 
 def test_full_errors_on_request_and_for_bugs(monkeypatch):
@@ -233,6 +239,7 @@ def test_a_users_file_may_have_keys_of_its_own(capsys):
     write_files(".", {"mine.yaml": "\ufeffout: '${home}/${seed}'\r\nhome: pets\r\nauthor: me\r\n"})
     assert config_of("-cd", ".", "-cn", "mine") == {"out": "pets/0", "home": "pets", "author": "me"}
     assert capsys.readouterr().err == "Warning: 'author' in a config file is no key of wsseg.\n"
+    assert config_of("-cd", ".", "-cn", "mine", "home=plates")["out"] == "plates/0"
 
 
 def test_a_written_config_reads_back_the_same():

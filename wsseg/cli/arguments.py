@@ -9,7 +9,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from wsseg.cli.schema import Key, assign, select
+from wsseg.cli.schema import Key, assign, remove, select
 from wsseg.config.command import Values
 
 
@@ -32,9 +32,8 @@ class Argument(NamedTuple):
 
     def apply(self, config: Values, key: Key | None) -> None:
         """Change `config`, whose strings OmegaConf is yet to resolve."""
-        parent, _, last = self.name.rpartition(".")
         if self.prefix == "~":
-            (select(config, parent) or {} if parent else config).pop(last, None)
+            remove(config, self.name)
             return
         value, earlier = self._value(key), select(config, self.name)
         are_mappings = isinstance(value, dict) and isinstance(earlier, dict)

@@ -141,21 +141,18 @@ class Command(Generic[S]):
         if flags.help:
             print(self._parser().format_help(), keys_help(files, flags.arguments), sep="\n")
         elif flags.cfg:
-            config = files.config(arguments)
-            own = {
-                key: value
-                for key, value in Schema(self.settings).defaults().items()
-                if not isinstance(value, dict)
-            }
+            config, schema = files.config(arguments), Schema(self.settings)
+            own = {key: value for key, value in schema.defaults().items() if key not in schema.sections}
             print(to_yaml(self.resolve(config) if self.resolve else own | config), end="")
-        elif flags.multirun:
-            Sweep(self.name, files, arguments, self.prepare, self._run_or_report).run()
         else:
-            job = self.prepare(files, arguments)
+            job = None if flags.multirun else self.prepare(files, arguments)
             if is_first_rank():
                 say(f"wsseg-{self.name} {wsseg.__version__}")  # PyTorch is about to take seconds to load.
             with self.running():
-                self.run(job)
+                if job is None:
+                    Sweep(self.name, files, arguments, self.prepare, self._run_or_report).run()
+                else:
+                    self.run(job)
 
     def _run_or_report(self, job: Job[S]) -> float | None:
         try:

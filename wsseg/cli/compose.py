@@ -2,8 +2,9 @@
 
 import functools
 import re
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -21,7 +22,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from wsseg.cli.arguments import Argument, escape
-from wsseg.cli.schema import Schema
+from wsseg.cli.schema import Schema, select
 from wsseg.config.command import CommandSettings, Values, merged
 from wsseg.config.fields import did_you_mean
 from wsseg.config.migrations import upgraded
@@ -38,6 +39,7 @@ class ConfigFiles:
     settings: type[CommandSettings]
     name: str | None = None  # of the config to start from
     user_folder: Path | None = None
+    read_at: int = field(default_factory=time.monotonic_ns)  # Their files may change between two commands.
 
     def config(self, arguments: Sequence[Argument]) -> Values:
         """The checked values of the keys that the files or the arguments set."""
@@ -46,10 +48,12 @@ class ConfigFiles:
             latest = {"model.name": Argument("", "model.name", model.text)} | latest
         changes = [argument for argument in latest.values() if not self.selects_group(argument)]
         config = upgraded(self._load([argument for argument in latest.values() if argument not in changes]))
+        typed = {
+            each.name: "+" in each.prefix or select(config, each.name, ...) is not ... for each in changes
+        }
         for change in changes:
             change.apply(config, schema.keys.get(change.name))
         quoted = re.findall(r"\$\{([\w.]+)", str(config))
-        typed = {change.name: change.prefix.startswith("+") for change in changes}
         schema = Schema(self.settings, config)
         return schema.check(
             _resolved(config, schema.defaults()) if "${" in str(config) else config, typed, quoted
@@ -62,7 +66,7 @@ class ConfigFiles:
         return "{" not in argument.text and (group in self.groups() or is_users)
 
     def groups(self) -> list[str]:
-        names = [field.name for field in fields(self.settings) if field.metadata]
+        names = [each.name for each in fields(self.settings) if each.metadata]
         return [name for name in (*names, *["experiment"] * ("method" in names)) if (CONFIGS / name).is_dir()]
 
     def options(self, group: str) -> list[str]:
@@ -73,8 +77,7 @@ class ConfigFiles:
         """Hydra's whole config for these choices of groups, and further overrides in its own grammar."""
         overrides = (*(override for each in selections for override in self._overrides(each)), *others)
         try:
-            # Composing takes a tenth of a second, and only the user's files may change within a process.
-            return (_compose if self.user_folder else _compose_once)(self.name, self.user_folder, overrides)
+            return _compose(self.name, self.user_folder, overrides, self.read_at if self.user_folder else 0)
         except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
             reason = str(error) or str(error.__cause__)
             raise ValueError(re.split(r"\s*(?:Config s|S)earch path:", reason)[0]) from error
@@ -92,7 +95,7 @@ class ConfigFiles:
         if self.name and self.user_folder and selections:
             # A whole config, such as a run's, may hold another model's keys than the one that is now typed.
             own: Any = OmegaConf.to_container(self.compose())
-            chosen = ConfigFiles(self.settings, None, self.user_folder)._load
+            chosen = replace(self, name=None)._load
             for each in selections:
                 if each.name in own and each.name not in own["hydra"]["runtime"]["choices"]:
                     config[each.name] = merged(own[each.name], chosen([each]).get(each.name, {"name": None}))
@@ -153,17 +156,19 @@ class _UsersFolder(SearchPathPlugin):
             search_path.append("command-line", f"file://{self.folder.resolve()}")
 
 
-def _compose(name: str | None, user_folder: Path | None, overrides: tuple[str, ...]) -> DictConfig:
+@functools.lru_cache  # It takes a tenth of a second, and a sweep asks for each job.
+def _compose(name: str | None, user_folder: Path | None, overrides: tuple[str, ...], _at: int) -> DictConfig:
     return create_loader(user_folder).load_configuration(name, list(overrides), RunMode.RUN)
-
-
-_compose_once = functools.cache(_compose)
 
 
 def _resolved(config: Values, defaults: Values) -> Values:
     """With each `${...}` replaced. One may refer to a key that is left at its default."""
+    whole = defaults | config
+    for key in defaults.keys() & config.keys():
+        if isinstance(defaults[key], dict) and isinstance(config[key], dict):
+            whole[key] = defaults[key] | config[key]
     try:
-        values: Any = OmegaConf.to_container(OmegaConf.merge(defaults, config), resolve=True)
+        values: Any = OmegaConf.to_container(OmegaConf.create(whole), resolve=True)
     except OmegaConfBaseException as error:
         raise ValueError(f"Cannot resolve '{error.full_key}': {str(error).splitlines()[0]}") from error
     return {

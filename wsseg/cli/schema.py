@@ -70,19 +70,18 @@ class Schema:
                 self.keys[prefix + field.name] = key
 
     def defaults(self) -> Values:
-        """Every key that has a plain default, and null for those whose value is chosen for the user."""
+        """Of the keys that have one. An open key has none until the config is resolved."""
         config: Values = {}
         for name, key in self.keys.items():
-            assign(
-                config, name, None if key.open or key.default is dataclasses.MISSING else plain(key.default)
-            )
+            if not key.open and key.default is not dataclasses.MISSING:
+                assign(config, name, plain(key.default))
         return config
 
     def check(self, config: Values, typed: Mapping[str, bool], quoted: Collection[str]) -> Values:
         """`config` with each value in its key's type. Raises a ValueError that names a wrong key or value.
 
         Args:
-            typed: the keys on the command line, and whether each has a plus sign.
+            typed: the keys on the command line, and whether each has a plus sign or is in a config file.
             quoted: the keys that a `${...}` refers to.
         """
         result: Values = {}
@@ -190,6 +189,12 @@ def assign(config: Values, key: str, value: Any) -> None:
             config[name] = {}
         config = config[name]
     config[last] = value
+
+
+def remove(config: Values, key: str) -> None:
+    parent, _, last = key.rpartition(".")
+    if isinstance(holder := select(config, parent) if parent else config, dict):
+        holder.pop(last, None)
 
 
 def plain(value: Any) -> Any:

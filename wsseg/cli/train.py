@@ -145,8 +145,7 @@ def _train(job: Job[TrainSettings]) -> tuple[Path, float | None, Values]:
     )
     if launcher or hardware.num_ranks == 1:
         return *_run_rank(plan), config
-    with showing_progress(False):  # Rank 0 shows it.
-        return *ranks.run_on_local_ranks(functools.partial(_run_rank, plan), hardware.num_ranks), config
+    return *ranks.run_on_local_ranks(functools.partial(_run_rank, plan), hardware.num_ranks), config
 
 
 def _resumed(settings: TrainSettings) -> Resumed:

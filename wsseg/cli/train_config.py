@@ -10,7 +10,7 @@ import yaml
 
 from wsseg.cli.arguments import unescape
 from wsseg.cli.parts import build_part, named_parts, noting_faulty_parts
-from wsseg.cli.schema import Schema, assign, require_path, select
+from wsseg.cli.schema import Schema, assign, remove, require_path, select
 from wsseg.config.command import Values, merged
 from wsseg.config.migrations import upgraded
 from wsseg.config.presets import BACKBONES
@@ -30,8 +30,7 @@ def requested_config(run: str | os.PathLike[str]) -> Values:
         return _read(path)
     config = _saved_config(resumed)
     for key in () if resumed.config_file else named_parts(config):
-        parent, _, name = key.rpartition(".")
-        del (config[parent] if parent else config)[name]
+        remove(config, key)
     return config
 
 
@@ -66,12 +65,12 @@ def resumed_config(given: Values, resumed: Resumed) -> Values:
 
 def resolved(config: Values, is_new: bool = True, **facts: Any) -> Values:
     """`resolve`, with further facts from the backbone and, if the run `is_new`, from its `init`."""
-    from wsseg.models.defaults import backbone_family
-
     config = with_defaults(config)
     facts["init"] = _initial_settings(config["init"]) if config["init"] and is_new else {}
     name = model_name(config, Facts(**facts))
     if name not in BACKBONES:
+        from wsseg.models.defaults import backbone_family
+
         with noting_faulty_parts(config):
             backbone = build_part(config, "model.backbone")
         weights = (facts["init"].get("model", {}) | config["model"]).get("weights", "pretrained")

@@ -74,19 +74,20 @@ class StepLogger(Callback):
     """Adds the rate and the speed to the module's metrics, and keeps the progress up to date."""
 
     def __init__(self, guard: FiniteGuard) -> None:
-        self._guard = guard
+        self._guard, self._is_warm = guard, False
         self._since: tuple[int, float] | None = None  # the latest logged step, and its time
         self.task = Progress("Training")
         self.row: dict[str, float] = {}  # the metrics of that step
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         self._step = trainer.global_step
-        if self._since is None:  # The caches are filled by now.
-            self._since = self._step, time.perf_counter()
-            self.task.restart_clock()
+        self._since = self._since or (self._step, time.perf_counter())
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         self.task.done = step = trainer.global_step
+        if not self._is_warm:  # The first batch waits for the caches to fill.
+            self._is_warm = True
+            self.task.restart_clock()
         if step == self._step or (step % trainer.log_every_n_steps and step != trainer.max_steps):
             return
         self._guard.check(trainer)

@@ -82,7 +82,7 @@ def run_rank(plan: Plan) -> tuple[Path, float | None]:
     """Carry out `plan`. Returns the run's folder, and val's mIoU or, if it has no masks, the tags' mAP."""
     ranks, stop = Ranks(plan.hardware.num_ranks, plan.hardware.devices), StopRequest()
     shown = ranks.is_first and plan.config["trainer"]["enable_progress_bar"]
-    with use_backend(plan.config["ops"]), stop.obeyed(), showing_progress(shown), Progress("Preparing"):
+    with use_backend(plan.config["ops"]), stop.obeyed(), showing_progress(shown), Progress("Working"):
         return _Launch(plan, ranks, stop).run()
 
 

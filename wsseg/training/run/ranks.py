@@ -15,7 +15,7 @@ import torch.distributed as dist
 from lightning.fabric.plugins.environments import LightningEnvironment, SLURMEnvironment
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
-from wsseg.progress import say
+from wsseg.progress import say, showing_progress
 from wsseg.training.run import USER_ERRORS
 from wsseg.training.run.signals import handling
 from wsseg.workers import available_cores
@@ -133,7 +133,7 @@ def run_on_local_ranks(job: Callable[[], T], size: int) -> T:
             process.kill() if received.count(signal.SIGINT) > 1 else process.terminate()
 
     try:
-        with handling(pass_on):
+        with handling(pass_on), showing_progress(False):  # Rank 0 shows it.
             while not ranks.join(grace_period=3):  # Rank 0 has the logger to close and the last word.
                 pass
     except (ProcessExitedException, ProcessRaisedException) as end:
