@@ -4,6 +4,8 @@ import errno
 import os
 import re
 import shutil
+import subprocess
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -15,6 +17,7 @@ import yaml
 from PIL import Image
 
 from tests.run.runs import (
+    SCRIPT,
     STEPS,
     TINY,
     assert_same_training,
@@ -150,6 +153,13 @@ def test_bad_photos_are_all_listed_before_the_first_step(capsys):
     message = refusal(capsys, *arguments, "data.root=photos", "out=run")
 
     assert "3.jpg" in message and "0.jpg" in message and not Path("run").exists()
+
+
+def test_a_fresh_process_checks_the_data_beside_its_imports_and_trains_the_same(run):
+    done = subprocess.run([sys.executable, SCRIPT, *TINY, "out=fresh"], capture_output=True, text=True)
+
+    assert done.returncode == 0 and "Warning: " in done.stderr, done.stderr  # of its few images
+    assert_same_training(run, "fresh")
 
 
 def test_data_may_move_between_launches_but_not_change(capsys, monkeypatch):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import pickle
 import shlex
 import signal
 import sys
@@ -16,12 +17,20 @@ import wsseg
 from wsseg.cli.command import Command, Job, import_quickly
 from wsseg.cli.compose import to_yaml
 from wsseg.cli.parts import build_part, noting_faulty_parts
-from wsseg.cli.train_config import new_config, preview, requested_config, resolved, resumed_config
+from wsseg.cli.train_config import (
+    new_config,
+    preview,
+    requested_config,
+    resolved,
+    resumed_config,
+    without_nulls,
+)
 from wsseg.config.command import Values, merged
+from wsseg.config.resolve import Facts
 from wsseg.config.run import TrainerSettings, TrainSettings, with_defaults
 from wsseg.progress import showing_progress
 from wsseg.training.run.folder import Resumed, RunFolder, check_out, find_resumed, is_first_rank
-from wsseg.workers import Workers, available_cores
+from wsseg.workers import CAN_FORK, Workers, available_cores
 
 if TYPE_CHECKING:
     from wsseg.data import PhotoSet
@@ -108,19 +117,21 @@ def _train(job: Job[TrainSettings]) -> tuple[Path, float | None, Values]:
         os.environ.update(launcher)
         config["trainer"] |= {"devices": len(hardware.devices), "num_nodes": hardware.num_nodes}
 
-    def completed(config: Values) -> Values:
-        records, background = data.images.split("train"), data.images.background
-        facts = {"num_images": len(records), "has_labels": any(record.has_labels for record in records)}
-        config = resolved(config, saved is None, on_gpu=hardware.on_gpu, background=background, **facts)
-        return config | {"data": config["data"] | {"background": background}}
-
+    records = data.images.split("train")
+    facts = Facts(
+        on_gpu=hardware.on_gpu,
+        num_images=len(records),
+        has_labels=any(record.has_labels for record in records),
+        background=data.images.background,
+    )
     notices = []
-    if saved is not None:  # Its test-time settings stay, whatever the defaults have become.
-        config["inference"] = saved["inference"] | requested.get("inference", {})
-        notices = compare_configs(
-            completed(saved["config"] | {"inference": saved["inference"]}), completed(config)
-        )
-    config = completed(config)
+    if saved is None:
+        config = resolved(config, facts)
+    else:  # Its test-time settings stay, whatever the defaults have become.
+        earlier = resolved(saved["config"] | {"inference": saved["inference"]}, facts, is_new=False)
+        inference = saved["inference"] | without_nulls(job.settings.inference)
+        config = resolved(config | {"inference": inference}, facts, is_new=False)
+        notices = compare_configs(earlier, config)
     if config["data"]["batch_size"] < hardware.num_ranks:
         raise ValueError(
             f"data.batch_size counts the images of all {hardware.num_ranks} ranks together, so it must be at "
@@ -159,32 +170,39 @@ def _resumed(settings: TrainSettings) -> Resumed:
 
 
 def _load_libraries_and_data(config: Values, checkpoint: Path | None) -> tuple[_Data, Values | None]:
-    """The data, and the description in `checkpoint`, if any, which says how to read it.
+    """The data, and the description in `checkpoint`, if any, which says how to read it."""
+    if checkpoint is not None:
+        _load_libraries(config)
+        from wsseg.training.run.resume import read_resumed
 
-    Lightning takes seconds to import. Meanwhile another core checks the data, and a thread starts the GPU.
-    """
-    check = functools.partial(_check_data, config["data"])
-    head_start = "lightning" not in sys.modules and available_cores() > 1
-    with (
-        Workers(int(head_start and not checkpoint), forked=[check]) as process,
-        Workers(int(head_start)) as thread,
-    ):
-        if checkpoint is None:
-            checked = process.submit(check, None)
-        if head_start:
-            import_quickly("wsseg.training.run.gpu")
-            from wsseg.training.run.gpu import wake_gpu
+        saved = read_resumed(checkpoint)
+        return _check_data(config["data"], saved), saved["wsseg"]
 
+    if "lightning" in sys.modules or not CAN_FORK or available_cores() == 1:
+        data = _check_data(config["data"], None)
+        _load_libraries(config)
+        return data, None
+
+    def check(settings: Values) -> bytes:
+        # As bytes: a thread that unpickled it would import modules while the main one does.
+        return pickle.dumps(_check_data(settings, None))
+
+    with Workers(1, forked=[check]) as process:
+        checked = process.submit(check, config["data"])
+        _load_libraries(config)
+        with showing_progress(False):  # The other process shows it.
+            return pickle.loads(checked.result()), None
+
+
+def _load_libraries(config: Values) -> None:
+    """Lightning takes seconds to import, in which a thread starts the GPU."""
+    import_quickly("wsseg.training.run.gpu")
+    from wsseg.training.run.gpu import wake_gpu
+
+    with Workers(1) as thread:
+        if "lightning" not in sys.modules:
             thread.submit(wake_gpu, TrainerSettings.among(config["trainer"]))
         import_quickly("wsseg.training.run.launch")
-        if checkpoint is None:
-            with showing_progress(False):  # The other process shows it.
-                return checked.result(), None
-
-    from wsseg.training.run.resume import read_resumed
-
-    saved = read_resumed(checkpoint)
-    return check(saved), saved["wsseg"]
 
 
 def _check_data(settings: Mapping[str, Any], resumed: Mapping[str, Any] | None) -> _Data:

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from wsseg.cli.parts import build_part, named_parts, noting_faulty_parts
 from wsseg.cli.schema import Schema, assign, remove, require_path, select
 from wsseg.config.command import Values, merged
 from wsseg.config.migrations import upgraded
+from wsseg.config.model import PRETRAINED
 from wsseg.config.presets import BACKBONES
 from wsseg.config.resolve import Facts, model_name, resolve
 from wsseg.config.run import LAUNCH_KEYS, TrainSettings, with_defaults
@@ -54,8 +56,8 @@ def resumed_config(given: Values, resumed: Resumed) -> Values:
                 f"The checkpoint was trained with {key}={part}, and a checkpoint runs no code. "
                 f"Give {key} again on the command line, or resume from the run's folder."
             )
-    for group in given.keys() & {"data", "inference"}:  # Here null leaves open what the run has settled.
-        given = given | {group: {key: value for key, value in given[group].items() if value is not None}}
+    # Among these keys, null leaves open what the run has settled.
+    given = given | {group: without_nulls(given[group]) for group in given.keys() & {"data", "inference"}}
     config = new_config(merged(saved, given))
     for key in ("data.root", "teacher"):
         if path := select(config, key):
@@ -63,19 +65,25 @@ def resumed_config(given: Values, resumed: Resumed) -> Values:
     return config
 
 
-def resolved(config: Values, is_new: bool = True, **facts: Any) -> Values:
+def without_nulls(values: Values) -> Values:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def resolved(config: Values, facts: Facts, is_new: bool = True) -> Values:
     """`resolve`, with further facts from the backbone and, if the run `is_new`, from its `init`."""
     config = with_defaults(config)
-    facts["init"] = _initial_settings(config["init"]) if config["init"] and is_new else {}
-    name = model_name(config, Facts(**facts))
-    if name not in BACKBONES:
+    config["data"]["background"] = facts.background
+    if config["init"] and is_new:
+        facts = replace(facts, init=_initial_settings(config["init"]))
+    if (name := model_name(config, facts)) not in BACKBONES:
         from wsseg.models.defaults import backbone_family
 
         with noting_faulty_parts(config):
             backbone = build_part(config, "model.backbone")
-        weights = (facts["init"].get("model", {}) | config["model"]).get("weights", "pretrained")
-        facts["family"] = backbone_family(name, weights) if backbone is None else backbone_family(backbone)
-    return resolve(config, Facts(**facts))
+        weights = (facts.init.get("model", {}) | config["model"]).get("weights", PRETRAINED)
+        family = backbone_family(name, weights) if backbone is None else backbone_family(backbone)
+        facts = replace(facts, family=family)
+    return resolve(config, facts)
 
 
 def preview(given: Values) -> Values:
@@ -86,9 +94,9 @@ def preview(given: Values) -> Values:
     if resume := given.get("resume"):
         config = resumed_config(config, find_resumed(Path(resume)))
     on_gpu = select(config, "trainer.accelerator") != "cpu" and torch.cuda.is_available()
-    shown = resolved(config, is_new=not resume, on_gpu=on_gpu)
-    for key in ("trainer.max_steps", "inference.background"):
-        assign(shown, key, select(config, key))
+    shown = resolved(config, Facts(on_gpu), is_new=not resume)
+    for key in ("trainer.max_steps", "data.background", "inference.background"):
+        assign(shown, key, select(with_defaults(config), key))
     return shown
 
 

@@ -113,7 +113,9 @@ class Batcher:
         stacks = list(self._stacks(members))
         is_alone = list(members) == [0]  # as from `predict`, which a full batch would slow down
         with evaluating(self.pipeline.network, self.device):
-            by_scale = [self._look_at(stacks, shape, 1 if is_alone else self._slots(shape)) for shape in shapes]
+            by_scale = [
+                self._look_at(stacks, shape, 1 if is_alone else self._slots(shape)) for shape in shapes
+            ]
         logits, tags = zip(*by_scale, strict=True)
         return self.pipeline.evidence(logits, tags), (stacks, logits)
 
@@ -125,8 +127,14 @@ class Batcher:
         groups: list[list[int]] = []
         for number in members if self.ordered else sorted(members, key=kind):
             (height, width), last = kind(number)[0], groups[-1] if groups else []
-            is_alike = last and kind(last[-1]) == kind(number) and (last[-1] == number - 1 or not self.ordered)
-            if is_alike and (len(last) + 1) * height * width <= most_pixels and 3 * height * width <= STRIP_VALUES:
+            is_alike = (
+                last and kind(last[-1]) == kind(number) and (last[-1] == number - 1 or not self.ordered)
+            )
+            if (
+                is_alike
+                and (len(last) + 1) * height * width <= most_pixels
+                and 3 * height * width <= STRIP_VALUES
+            ):
                 last.append(number)
             else:
                 groups.append([number])
