@@ -99,6 +99,13 @@ def test_an_image_processor_gives_the_normalisation(working_folder, config, expe
     assert saved_normalisation(".") == expected
 
 
+@pytest.mark.parametrize("std", [None, "wide", [1, 2], [1, 0, 1]])
+def test_a_saved_normalisation_that_makes_no_sense_is_named(working_folder, std):
+    (working_folder / "config.json").write_text(json.dumps({"mean": 0.5, "std": std}), encoding="utf-8-sig")
+    with pytest.raises(ValueError, match="The backbone's std must be"):
+        saved_normalisation(".")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["Dinov2", "Dinov2WithRegisters"])
 @pytest.mark.parametrize("shape", [(112, 112), (42, 56), (140, 126)])

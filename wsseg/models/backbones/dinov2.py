@@ -38,6 +38,8 @@ def published_name(name: str) -> str:
 class Dinov2(Backbone):
     """`vit` has the sizes, named as in the published config.json. `layers` counts blocks from 1."""
 
+    replay_safe = True
+
     def __init__(self, vit: Mapping[str, int], layers: Sequence[int] = ()) -> None:
         super().__init__()
         self.channels, self.stride, self.layers = vit["hidden_size"], vit["patch_size"], tuple(layers)
@@ -45,6 +47,11 @@ class Dinov2(Backbone):
         blocks = nn.ModuleList(_Block(vit) for _ in range(vit["num_hidden_layers"]))
         self.encoder = nn.ModuleDict({"layer": blocks})
         self.layernorm = nn.LayerNorm(self.channels, _EPS)
+
+    @property
+    def repeated_blocks(self) -> nn.ModuleList:
+        """Blocks on tokens (N, T, channels) that differ only in their parameters. An export traces one."""
+        return cast(nn.ModuleList, self.encoder["layer"])
 
     def forward(self, images: Tensor) -> Features:
         grid = (images.shape[2] // self.stride, images.shape[3] // self.stride)
@@ -79,7 +86,7 @@ class Dinov2(Backbone):
                 yield torch.addcmul(self.layernorm.bias, patches, self.layernorm.weight)
 
     def _blocks(self) -> Iterator[tuple["_Block", bool]]:
-        blocks = cast(list[_Block], list(self.encoder["layer"].children()))
+        blocks = cast(list[_Block], list(self.repeated_blocks))
         for number, block in enumerate(blocks, start=1):
             yield block, number in self.layers or number == len(blocks)
 

@@ -1,5 +1,7 @@
 """The mean and standard deviation by which a backbone's images are normalised."""
 
+import contextlib
+import reprlib
 from typing import Any
 
 import torch
@@ -32,7 +34,8 @@ def saved_normalisation(source: str) -> Normalisation | None:
 
 
 def _per_band(name: str, given: Any) -> tuple[float, ...]:
-    values = torch.as_tensor(given, dtype=torch.float64, device="cpu").flatten()
-    if len(values) not in (1, 3) or not values.isfinite().all():
-        raise ValueError(f"The backbone's {name} must be one number or three, but is {values.tolist()}.")
-    return tuple(values.expand(3).tolist())
+    with contextlib.suppress(TypeError, ValueError):
+        values = torch.as_tensor(given, dtype=torch.float64, device="cpu").flatten()
+        if len(values) in (1, 3) and values.isfinite().all():
+            return tuple(values.expand(3).tolist())
+    raise ValueError(f"The backbone's {name} must be one number or three, but is {reprlib.repr(given)}.")

@@ -8,6 +8,7 @@ from wsseg.models.features import MASK_STRIDE, Backbone, Features
 
 
 class ResNet(Backbone):
+    replay_safe = True
     has_resnet_stem = True  # lets convert_batchnorm fuse bn1, relu and maxpool
 
     def __init__(self, depths: Sequence[int], bottleneck: bool, width: int, stride: int) -> None:
