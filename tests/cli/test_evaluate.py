@@ -1,5 +1,7 @@
+import csv
 import json
 import multiprocessing
+import os
 import shutil
 import subprocess
 import sys
@@ -82,11 +84,46 @@ def test_a_checkpoint_alone_is_enough(ckpt, capsys):
     assert list(metrics["iou"]) == ["background", *PHOTOS.classes]
     assert metrics["protocol"]["data"] == SHAPES
     assert list(metrics["trust"]) == list(PHOTOS.classes)
-    assert (metrics["protocol"]["ckpt"], metrics["protocol"]["photos"]) == (str(ckpt), 5)
+    assert (metrics["protocol"]["ckpt"], metrics["protocol"]["photos"]) == (os.path.relpath(ckpt), 5)
     assert f"{metrics['miou']:.2f}" in capsys.readouterr().out
     assert Path("scores/report.html").is_file()
     assert "overwrite=true" in error_of(capsys, f"ckpt={ckpt}", "split=train")
     assert read_metrics("scores") == metrics
+
+
+def test_a_baseline_is_scored_on_the_same_images_with_its_own_settings(ckpt, capsys):
+    alone = metrics_of(f"ckpt={ckpt}", *QUICK)
+    same = metrics_of(f"ckpt={ckpt}", f"baseline={ckpt}", *QUICK)["baseline"]
+    assert (same["foreground_miou_difference"], same["foreground_miou_difference_interval"]) == (0, [0, 0])
+    metrics = metrics_of(f"ckpt={ckpt}", f"baseline={ckpt}", "threshold=0.99", *QUICK)
+    baseline, (low, high) = metrics["baseline"], metrics["baseline"]["foreground_miou_difference_interval"]
+    assert baseline["iou"] == alone["iou"] != metrics["iou"]
+    assert baseline["foreground_miou_difference"] == pytest.approx(
+        metrics["foreground_miou"] - alone["foreground_miou"]
+    )
+    assert low < baseline["foreground_miou_difference"] < high
+    assert "Against baseline" in capsys.readouterr().out and "Against" in Path(
+        "scores/report.html"
+    ).read_text("utf-8")
+
+
+def test_pseudo_labels_hold_only_their_images_tags(ckpt):
+    plain, limited = (
+        metrics_of(f"ckpt={ckpt}", "split=train", f"true_tags={on}", *QUICK) for on in ("false", "true")
+    )
+    assert limited["protocol"]["true_tags"] and limited["confusion"] != plain["confusion"]
+    rows = list(csv.DictReader(Path("scores/per_image.csv").read_text("utf-8").splitlines()))
+    assert {row["tagged"] for row in rows if row["predicted_pixels"] != "0"} == {"1"}
+
+
+def test_masks_that_predictions_json_does_not_list_are_refused(voc, ckpt, capsys):
+    predict.main([f"ckpt={ckpt}", f"input={voc / 'JPEGImages/0.png'}", "out=predicted", "device=cpu"])
+    for number in range(1, 5):
+        shutil.copy(voc / f"SegmentationClass/{number}.png", "predicted/masks")
+    for folder in ("predicted", "predicted/masks"):
+        assert "does not list 1.png, 2.png" in error_of(
+            capsys, f"predictions={folder}", "data=voc", f"data.root={voc}"
+        )
 
 
 def test_typed_settings_replace_the_checkpoints(ckpt):

@@ -1,4 +1,5 @@
 import csv
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ from PIL import Image
 
 from tests.inference.networks import RESNET, save_checkpoint
 from wsseg.cli.suggest import main
-from wsseg.data import write_mask
+from wsseg.data import PALETTE, write_mask
 
 CLASSES = ("red", "=1+1", "blue")
 WRONG = {"3.png": ("", "red", "add"), "4.png": ("=1+1;blue", "blue", "remove")}
@@ -54,6 +55,21 @@ def test_images_with_labels_are_not_asked_for_again(ckpt, capsys):
     write_mask(Path("drawn", first["image"]), np.zeros((48, 64)))
     rest, _ = suggestions(ckpt, "count=99", "data.train_masks=drawn")
     assert len(rest) == 29 and first["image"] not in [row["image"] for row in rest]
+
+
+def test_the_archive_for_cvat_holds_each_image_with_a_draft_of_its_own_tags(ckpt):
+    to_label, _ = suggestions(ckpt, "count=3", "formats=[cvat]", "data.background=false")
+    with zipfile.ZipFile("next/cvat.zip") as archive:
+        stems = archive.read("ImageSets/Segmentation/default.txt").decode().split()
+        assert [f"{stem}.png" for stem in stems] == [row["image"] for row in to_label]
+        for row in to_label:
+            with Image.open(archive.open(f"JPEGImages/{row['image']}")) as image:
+                assert image.size == (64, 48)
+            with Image.open(archive.open(f"SegmentationClass/{row['image']}")) as draft:
+                colours = {colour for _, colour in draft.getcolors()}
+            assert colours <= {
+                tuple(PALETTE[1 + CLASSES.index(tag.lstrip("'"))]) for tag in row["tags"].split("; ")
+            }
 
 
 def test_a_tiled_model_is_asked_tile_by_tile(ckpt):

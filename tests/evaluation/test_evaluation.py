@@ -8,9 +8,9 @@ import torch
 
 from tests.inference.painted import CLASSES, Painted, colour_reader, scene
 from wsseg.data import Box
+from wsseg.evaluation.localizing import LOCALIZATION_SCORES
 from wsseg.evaluation.matching import find_files, in_model_order
-from wsseg.evaluation.scoring import evaluate, evaluate_run
-from wsseg.evaluation.tally import LOCALIZATION_SCORES
+from wsseg.evaluation.scoring import evaluate
 
 LEFT, RIGHT = (0, 0, 16, 32), (48, 0, 64, 32)
 
@@ -22,6 +22,10 @@ def test_a_perfect_model_gets_every_score_in_full():
     assert len(totals) == 8
     assert totals == pytest.approx(dict.fromkeys(totals, 100), abs=0.5)
     assert scores["iou"] == {"background": 100, "red": 100, "green": 100, "blue": None}
+    assert scores["area_error"] == {"red": 0, "green": 0, "blue": None}
+    assert (
+        scores["iou_images"] == {"red": 2, "green": 1, "blue": 0} and scores["iou_interval"]["blue"] is None
+    )
     assert json.loads(json.dumps(scores, allow_nan=False)) == scores
 
 
@@ -83,14 +87,6 @@ def test_a_class_that_no_mask_shows_and_blank_predictions_are_flagged():
     assert "No true mask shows green" in lacking and "Every predicted mask is empty" in blank
 
 
-def test_a_run_is_told_of_val_images_that_it_trained_on():
-    train, new = [scene(name, {0: LEFT}) for name in "ab"], scene("c", {0: LEFT})
-    assert evaluate_run(colour_reader(), train, [new]).warnings() == []
-    scores = evaluate_run(colour_reader(), train, [new, train[1]])
-    assert scores.as_dict()["protocol"]["photos_trained_on"] == 1
-    assert "trained on 1 of these 2 images" in scores.summary()
-
-
 def test_corloc_averages_over_classes_and_skips_photos_with_only_difficult_objects():
     hard = replace(scene("d", {1: RIGHT}, seen={}), boxes=(Box(1, *RIGHT, difficult=True),))
     records = [scene("a", {0: LEFT}), scene("b", {0: LEFT}, seen={0: RIGHT}), scene("c", {1: RIGHT}), hard]
@@ -105,6 +101,13 @@ def test_true_tags_never_reach_the_masks():
     ]
     assert scores[0]["confusion"] == scores[1]["confusion"]
     assert scores[0]["iou"]["green"] == 0
+
+
+def test_pseudo_labels_keep_to_the_true_tags():
+    scores = evaluate(colour_reader(), [scene("a", {0: LEFT}, seen={0: LEFT, 1: RIGHT})], true_tags=True)
+    metrics = scores.as_dict()
+    assert (metrics["miou"], metrics["trust"], metrics["decisions"]) == (100, None, None)
+    assert metrics["protocol"]["true_tags"] and "true tags" in scores.summary()
 
 
 def test_a_dropped_tag_leaves_the_mask_but_is_still_localized():
@@ -128,7 +131,8 @@ def test_photos_without_masks_count_for_tags_only():
     records = [scene("a", {0: LEFT}), replace(scene("b", {1: LEFT}, seen={2: LEFT}), mask=None)]
     scores = evaluate(colour_reader(), records)
     assert (scores.as_dict()["miou"], scores.as_dict()["tag_map"]) == (100, 75)
-    assert "2 photos, 1 with masks" in scores.summary()
+    assert scores.as_dict()["iou_images"] == {"red": 1, "green": 0, "blue": 0}
+    assert "2 images, 1 with masks" in scores.summary()
     assert [example.name for example in scores.examples] == ["a"]
 
 
@@ -145,9 +149,9 @@ def test_classes_are_matched_by_name():
 
 def test_faults_are_named():
     record = scene("a.jpg", {0: LEFT})
-    with pytest.raises(ValueError, match="mask of a.jpg is 8x4, but the upright photo is 64x32"):
+    with pytest.raises(ValueError, match="mask of a.jpg is 8x4, but the upright image is 64x32"):
         evaluate(colour_reader(), [replace(record, mask=torch.zeros((4, 8), dtype=torch.uint8))])
-    with pytest.raises(ValueError, match="no photos"):
+    with pytest.raises(ValueError, match="no images"):
         evaluate(colour_reader(), [])
     with pytest.raises(ValueError, match="Choose from corloc"):
         evaluate(colour_reader(), [record], localization=["boxes"])
@@ -157,19 +161,21 @@ def test_faults_are_named():
         evaluate(broken, [record])
 
 
-def test_memory_does_not_grow_with_the_number_of_photos():
-    record = scene("a", {0: LEFT, 1: RIGHT})
+@pytest.mark.slow
+def test_no_mask_or_map_is_kept():
+    image = torch.zeros((3, 256, 256), dtype=torch.uint8)
+    record = Painted("a", (0,), image, image[0] + 1)
 
-    def peak(photos):
+    def peak(count):
         tracemalloc.start()
-        evaluate(colour_reader(), [record] * photos, localization=["corloc"])
+        evaluate(colour_reader(), [record] * count, localization=["corloc"])
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return most
 
     evaluate(colour_reader(), [record], localization=["corloc"])  # one-off allocations
-    # Keeping each photo's mask would take 2 KiB a photo, and its maps 16 KiB.
-    assert peak(300) - peak(100) < 200 * 2048
+    # Keeping each image's mask would take 64 KiB an image, and its map 16 KiB or more.
+    assert peak(90) - peak(30) < 60 * 12 * 1024
 
 
 @pytest.mark.gpu

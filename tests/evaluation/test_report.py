@@ -1,3 +1,4 @@
+import csv
 import json
 import shutil
 from dataclasses import replace
@@ -6,8 +7,9 @@ import pytest
 from PIL import Image
 
 from tests.inference.painted import colour_reader, scene
-from wsseg.evaluation.report import write_results
-from wsseg.evaluation.scoring import evaluate, evaluate_run
+from wsseg.evaluation.finished_run import calibrate_and_score
+from wsseg.evaluation.report import RESULT_PATTERNS, write_results
+from wsseg.evaluation.scoring import evaluate
 
 CLASSES = ("<b>", "=1+1", '"><img src=x> {{ 7*7 }} é')
 LEFT, RIGHT = (0, 0, 16, 32), (48, 0, 64, 32)
@@ -20,7 +22,7 @@ RECORDS = [
 def write_report(out, records):
     if isinstance(records, list):
         return write_results(out, evaluate(colour_reader(CLASSES), records, localization=["corloc"]))
-    return write_results(out, evaluate_run(colour_reader(CLASSES), **records))
+    return write_results(out, calibrate_and_score(colour_reader(CLASSES), **records)[1])
 
 
 @pytest.fixture(scope="module")
@@ -60,62 +62,75 @@ def cells(page, table):
     return [row.locator("th, td").all_inner_texts() for row in page.locator(f"{table} tbody tr").all()]
 
 
-def test_the_page_shows_scores_confusions_and_photos_with_names_as_text(open_report):
+@pytest.mark.slow
+def test_the_page_shows_scores_confusions_and_images_with_names_as_text(open_report):
     page = open_report(RECORDS)
     assert page.locator("#scores div").first.inner_text().split() == ["62.5", "mIoU"]
     assert [row[:3] for row in cells(page, "#classes")] == [
-        ["background", "", "100.0"],
-        [CLASSES[0], "1", "50.0"],
-        [CLASSES[1], "1", "0.0"],
-        [CLASSES[2], "1", "100.0"],
+        [CLASSES[1], "doubtful", "0.0"],
+        [CLASSES[0], "uncertain", "50.0"],
+        [CLASSES[2], "ok", "100.0"],
     ]
+    assert page.locator("#steps b").all_inner_texts() == [CLASSES[1], CLASSES[0]]
     assert cells(page, ".matrix")[2] == ["=1+1", "", "100", "", ""]
     assert cells(page, "#pixel-confusions") == [["=1+1", "<b>", "100.0%"]]
     assert page.locator("#best .name").all_inner_texts() == [RECORDS[0].name]
     assert page.locator("#worst .name").all_inner_texts() == [RECORDS[1].name]
-    assert page.locator("#worst figcaption").all_inner_texts() == ["Photo", "Predicted", "True mask"]
+    assert page.locator("#worst figcaption").all_inner_texts() == ["Image", "Predicted", "True mask"]
     assert (page.locator("img").count(), page.locator("i, script").count()) == (6, 0)
     page.set_viewport_size({"width": 360, "height": 640})
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
-def test_the_page_is_useful_with_tags_alone(open_report):
+@pytest.mark.slow
+def test_with_tags_alone_the_page_gives_mistakes_and_no_score_for_masks(open_report):
     page = open_report([replace(record, mask=None, boxes=None) for record in RECORDS])
-    assert page.locator("#scores span").all_inner_texts() == ["Tag mAP"]
-    assert cells(page, "#classes")[0] == ["<b>", "1", "50.0", "50.0", "100.0"]
+    assert page.locator("#scores span").all_inner_texts() == ["Masks: not measured", "Tag mAP"]
+    assert cells(page, "#decisions")[0] == ["<b>", "0 of 1", "1 of 1", "50.0", "", RECORDS[1].name]
     assert cells(page, "#tag-confusions") == [["=1+1", "<b>", "1"]]
-    assert page.locator("#worst .tag").all_inner_texts() == ["<b> 0.88, wrongly given", "=1+1 0.12, missed"]
-    assert page.locator("#worst figcaption").all_inner_texts() == ["Photo", "Predicted"]
-
-
-@pytest.mark.parametrize("val", [[], [replace(RECORDS[0], mask=None)]])
-def test_without_masks_the_page_gives_verdicts_and_finds(open_report, val):
-    train = [scene(f"found {n}", {0: LEFT}) for n in range(10)]
-    train += [scene(f"missed {n}", {1: LEFT}, seen={}) for n in range(10)]
-    page = open_report({"train": train, "val": val})
-    rows = {row[0]: row[1:] for row in cells(page, "#trust")}
-    assert rows["<b>"][0] == "ok"
-    assert rows["=1+1"][0] == "doubtful" and "found on only 0%" in rows["=1+1"][1]
-    assert "wsseg-suggest" in rows["=1+1"][2]
-    names = page.locator("#finds article .name").all_inner_texts()
-    assert len(names) >= 3 and all(name.startswith("found") for name in names)
+    assert page.locator("#worst .tag").all_inner_texts() == ["<b>, false alarm", "=1+1, missed"]
+    assert page.locator("#worst figcaption").all_inner_texts() == ["Image", "Predicted"]
     assert (page.locator("#best").count(), page.locator("i, script").count()) == (0, 0)
-    page.set_viewport_size({"width": 360, "height": 640})
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
+@pytest.mark.slow
+def test_with_no_val_the_page_shows_each_class_and_says_how_to_measure_it(open_report):
+    train = [scene(f"common {n}", {0: LEFT}) for n in range(40)] + [scene("rare", {1: LEFT})]
+    page = open_report({"train": train, "val": []})
+    assert page.locator("#steps .tag").first.inner_text() == "not measured"
+    assert page.locator("#steps code").inner_text() == "wsseg-label ckpt=<run>"
+    assert "Tag more images" in page.locator("#steps").inner_text()
+    assert "rare" in page.locator("#sample .name").all_inner_texts()
+
+
+@pytest.mark.slow
 def test_the_page_says_why_there_is_no_score(open_report):
     page = open_report([scene("empty", {})])
     assert "no mIoU" in page.locator(".warning").inner_text()
-    assert page.locator("#scores div").count() == 0
+    assert page.locator("#scores b").all_inner_texts() == ["–"]
 
 
-def test_files_hold_names_as_text_and_replace_an_earlier_evaluations(tmp_path):
-    write_report(tmp_path, RECORDS * 3)
+def test_the_files_are_those_announced_and_hold_names_as_text(tmp_path):
     pictures = write_report(tmp_path, RECORDS)
-    assert sorted((tmp_path / "pictures").iterdir()) == sorted(pictures)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["metrics.json", "pictures", "report.html"]
+    announced = {path for pattern in RESULT_PATTERNS for path in tmp_path.glob(pattern)}
+    assert announced == {path for path in tmp_path.rglob("*") if path.is_file()} > set(pictures)
     with Image.open(tmp_path / "pictures/worst_1.jpg") as picture:
         assert picture.width > 3 * 320
     assert list(json.loads((tmp_path / "metrics.json").read_bytes())["iou"]) == ["background", *CLASSES]
     assert "<img src=x>" not in (tmp_path / "report.html").read_text(encoding="utf-8")
+    rows = csv.DictReader((tmp_path / "per_image.csv").read_text("utf-8-sig").splitlines())
+    keys = ("class", "tagged", "present", "overlap", "true_pixels", "predicted_pixels")
+    assert [[row[key] for key in keys] for row in rows if row["image"] == RECORDS[1].name] == [
+        ["<b>", "0", "1", "0", "0", "512"],
+        ["'=1+1", "1", "0", "0", "512", "0"],
+    ]
+
+
+def test_no_file_holds_an_absolute_path(tmp_path):
+    secret = tmp_path / "home of someone"
+    scores = evaluate(colour_reader(), [scene(f"{secret}/a.jpg", {0: LEFT}, seen={1: LEFT})])
+    scores.protocol |= {"ckpt": f"{secret}/run", "data": {"train_masks": [f"{secret}/drawn"]}}
+    scores.notes.append(f"Masks such as {secret}/masks/a.png are odd.")
+    write_results(tmp_path, scores)
+    for name in ("metrics.json", "per_image.csv", "report.html"):
+        assert str(tmp_path) not in (tmp_path / name).read_text("utf-8")

@@ -5,18 +5,16 @@ from hypothesis import strategies as st
 from scipy.special import expit
 
 from wsseg.metrics.tags import (
-    count_tag_confusions,
     count_tags,
     empty_tag_histogram,
     tag_average_precision,
-    tag_precision_and_recall,
+    tag_confusions,
 )
 
 
 def histogram_of(probabilities, present):
     histogram = empty_tag_histogram(1)
-    for probability, tag in zip(probabilities, present, strict=True):
-        count_tags(histogram, np.array([probability], np.float32), np.array([tag], bool))
+    count_tags(histogram, np.array(probabilities, np.float32)[:, None], np.array(present, bool)[:, None])
     return histogram
 
 
@@ -28,7 +26,6 @@ def exact_average_precision(probabilities, present):
 def test_worked_case():
     histogram = histogram_of([1.0, 0.8, 0.5, 0.3, 0.0], [1, 0, 1, 1, 0])
     assert tag_average_precision(histogram)[0] == pytest.approx(100 * (1 + 2 / 3 + 3 / 4) / 3)
-    np.testing.assert_allclose(tag_precision_and_recall(histogram), [[200 / 3], [200 / 3]])
 
 
 @pytest.mark.parametrize("present", [[1, 0, 0, 0], [0, 0, 0, 1]])
@@ -62,7 +59,5 @@ def test_binning_changes_a_large_split_by_under_a_twentieth_of_a_point():
 
 
 def test_confusions_pair_missed_tags_with_wrong_ones():
-    confusion = np.zeros((3, 3), np.int64)
-    for tags_given, present in [([0, 1], [1, 0]), ([0, 0], [1, 0]), ([1, 1], [1, 0]), ([1, 0], [1, 0])]:
-        count_tag_confusions(confusion, np.array(tags_given, bool), np.array(present, bool))
-    assert confusion.tolist() == [[0, 0, 1], [1, 0, 1], [0, 0, 0]]
+    given, tags = np.array([[0, 1], [0, 0], [1, 1], [1, 0]], bool), np.array([[1, 0]] * 4, bool)
+    assert tag_confusions(given, tags).tolist() == [[0, 1], [0, 0]]

@@ -48,7 +48,7 @@ def hang_in_a_step():
         (partial(hang_in, "wsseg.data", "check_dataset", stubborn=True), None),
         (partial(hang_in, "wsseg.training.datamodule", "load_batches"), None),
         (hang_in_a_step, 5),
-        (partial(hang_in, "wsseg.training.run.launch", "evaluate_run"), 12),
+        (partial(hang_in, "wsseg.training.run.launch", "calibrate_and_score"), 12),
     ],
     ids=["data check", "code that will not unwind", "cache fill", "long step", "scoring"],
 )

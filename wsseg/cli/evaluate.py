@@ -7,13 +7,15 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_args
 
 from wsseg.cli.command import Command, Job, import_quickly
 from wsseg.cli.stored_data import data_to_read
 from wsseg.config.command import CheckpointKeys, DeviceKeys, OutputKeys, Values, section
 from wsseg.config.data import DATA_SETTINGS
-from wsseg.config.inference import InferenceSettings, settings_in
+from wsseg.config.fields import Range
+from wsseg.config.inference import InferenceSettings
+from wsseg.progress import say
 from wsseg.training.run.folder import is_first_rank
 
 if TYPE_CHECKING:
@@ -27,36 +29,40 @@ Score a checkpoint, or a folder of masks or heat maps, and write metrics.json an
 examples:
   wsseg-evaluate ckpt=outputs/run
   wsseg-evaluate ckpt=outputs/run scales=[0.75,1,1.5] flip=true refine=true
+  wsseg-evaluate ckpt=outputs/run baseline=outputs/earlier_run
+  wsseg-evaluate ckpt=outputs/run split=train true_tags=true
   wsseg-evaluate ckpt=outputs/run split=train localization=[corloc]
-  wsseg-evaluate ckpt=outputs/run data=folder data.root=other_photos split=all
+  wsseg-evaluate ckpt=outputs/run data=folder data.root=other_images split=all
   wsseg-evaluate predictions=their_masks data=voc data.root=VOCdevkit
   torchrun --nproc-per-node 4 --no-python wsseg-evaluate ckpt=outputs/run
 """
-_RESULT_FILES = (
-    "metrics.json",
-    "report.html",
-    *(f"pictures/{group}_[0-9].jpg" for group in ("worst", "best", "sample")),
-)
 
 Localization = Literal["corloc", "pointing_game", "max_box_acc", "pxap"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(DeviceKeys, OutputKeys, CheckpointKeys):
-    inputs: ClassVar = ("predictions",)
+    inputs: ClassVar = ("predictions", "baseline")
 
     ckpt: str | None = None  # type: ignore[assignment]
     """A checkpoint, or the folder of a training run."""
     predictions: str | None = None
     """In place of `ckpt`: a folder of PNG masks or .npy heat maps made by any tool. It needs `data=`."""
+    baseline: str | None = None
+    """Another checkpoint or run, to score on the same images and compare with. It keeps its own test-time
+    settings."""
     data: Values = section(DATA_SETTINGS)
     """The run's own, unless `data=` or these keys say otherwise."""
     split: str = "val"
     """Or `train`, `test` or `all`."""
+    true_tags: bool = False
+    """Limit each image's mask to its true tags. With `split=train`, that scores the pseudo-labels."""
     localization: tuple[Localization, ...] = get_args(Localization)
     """The localization scores to compute where the split has boxes or masks. `max_box_acc` is slow."""
     trust: bool = True
-    """Give each class a verdict, from a sample of the split's images and tags."""
+    """Give each class a verdict."""
+    target_iou: Annotated[float, Range(0, 100)] = 50
+    """A class is `ok` if its IoU's whole interval lies above this, and `doubtful` if it lies below."""
     inference: Values = section(InferenceSettings, flat=True)
     """Test-time settings. null keeps the value that the checkpoint was scored with."""
 
@@ -64,33 +70,40 @@ class EvaluateSettings(DeviceKeys, OutputKeys, CheckpointKeys):
         super().__post_init__()
         if (self.ckpt is None) == (self.predictions is None):
             raise ValueError("Give one of ckpt=<checkpoint or run folder> and predictions=<folder of masks>.")
+        model_keys = [key for key in self.inference if key != "threshold"] + ["true_tags"] * self.true_tags
+        if self.predictions is not None and model_keys:
+            raise ValueError(
+                f"'{model_keys[0]}' is a setting of a model, and has no effect with predictions=."
+            )
 
 
 def _run(job: Job[EvaluateSettings]) -> None:
     import_quickly("wsseg.cli.model")
     import torch.distributed as dist
 
-    from wsseg.evaluation.report import write_results
+    from wsseg.evaluation.comparison import compare
+    from wsseg.evaluation.report import RESULT_PATTERNS, write_results
+    from wsseg.ops import use_backend
 
     settings = job.settings
-    config = settings.as_dict() | job.config | {"data": data_to_read(settings.data, settings.ckpt)}
+    data = data_to_read(settings.data, settings.ckpt)
     if "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
-        dist.init_process_group("gloo")  # only small integer tables cross between ranks
+        dist.init_process_group("gloo")  # only small tables cross between ranks
         atexit.register(dist.destroy_process_group)  # One group serves all the jobs of a sweep.
-    with job.output(_RESULT_FILES) as out:
-        scores = _score_checkpoint(config) if settings.ckpt else _score_predictions(config)
-        source = "ckpt" if settings.ckpt else "predictions"
-        scores.protocol |= {source: os.path.abspath(config[source]), "data": _reader_settings(config["data"])}
+    with use_backend(settings.ops), job.output(RESULT_PATTERNS) as out:
+        scores = _score_checkpoint(job, data) if settings.ckpt else _score_predictions(settings, data)
+        if settings.baseline:
+            scores.baseline = compare(scores, _score_baseline(job, data, scores))
+        scores.protocol["data"] = _reader_settings(data)
         if is_first_rank():
             write_results(out.work, scores)
     if is_first_rank():
-        print(f"{scores.summary()}\nScores: {out.path / 'metrics.json'}\nReport: {out.path / 'report.html'}")
+        say(scores.summary(settings.ckpt))
+        say(f"Scores: {out.path / 'metrics.json'}\nReport: {out.path / 'report.html'}")
 
 
-def open_model_and_data(
-    config: dict[str, Any], data: dict[str, Any]
-) -> tuple[dict[str, Any], Predictor, PhotoSet]:
-    """The checkpoint, its model with the typed settings, and the data with its pixels read as in training."""
+def open_model_and_data(config: Values, data: Values) -> tuple[dict[str, Any], Predictor, PhotoSet]:
+    """The checkpoint, its model with the typed settings, and the data as that run read and split it."""
     import torch
 
     from wsseg.cli.model import open_model
@@ -102,86 +115,106 @@ def open_model_and_data(
         device = f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
         torch.cuda.set_device(device)
     checkpoint, predictor = open_model(config, device)
-    photo_set = open_dataset(data, predictor.pixels)
-    if config.get("background") is None and not photo_set.background:
+    dataset = open_dataset(data, predictor.pixels)
+    if config.get("background") is None and not dataset.background:
         predictor = predictor.with_settings(background=False)
     backend_for(predictor.device)  # builds the kernels, or says why not, before the work starts
-    return checkpoint, predictor, photo_set
+    return checkpoint, predictor, dataset
 
 
-def _score_checkpoint(config: Values) -> Scores:
-    from wsseg.data.pixel_check import sampled_pixel_warnings
-    from wsseg.evaluation.evidence import assess
+def _score_checkpoint(job: Job[EvaluateSettings], data: Values) -> Scores:
+    from wsseg.data import sampled_pixel_warnings
+
+    settings = job.settings
+    checkpoint, predictor, dataset = open_model_and_data(job.config, data)
+    _warn_of_faults(dataset)
+    records = _records(dataset, settings.split)
+    scores = _score_model(settings, checkpoint, predictor, dataset, records, settings.localization)
+    scores.protocol["ckpt"] = settings.ckpt
+    scores.notes += sampled_pixel_warnings(dataset, records)
+    if scores.target_iou is not None:
+        scores.target_iou = settings.target_iou if settings.trust else None
+    return scores
+
+
+def _score_baseline(job: Job[EvaluateSettings], data: Values, scores: Scores) -> Scores:
+    """On the images of `scores`, whichever split the baseline's own run gave them."""
+    settings = job.settings
+    config = {key: value for key, value in job.config.items() if key in ("device", "backbone")}
+    checkpoint, predictor, dataset = open_model_and_data(config | {"ckpt": settings.baseline}, data)
+    records = _records(dataset, settings.split)
+    baseline = _score_model(settings, checkpoint, predictor, dataset, records)
+    baseline.protocol["ckpt"] = settings.baseline
+    if baseline.trained_on is not None and (count := baseline.trained_on.sum()):
+        scores.notes.append(f"The baseline trained on {count:,} of these images, which flatters it.")
+    return baseline
+
+
+def _score_model(
+    settings: EvaluateSettings,
+    checkpoint: dict[str, Any],
+    predictor: Predictor,
+    dataset: PhotoSet,
+    records: Sequence[Record],
+    localization: Sequence[str] = (),
+) -> Scores:
     from wsseg.evaluation.matching import in_model_order
     from wsseg.evaluation.scoring import evaluate
-    from wsseg.evaluation.training_set import count_trained_on, describe_training_set, training_set_in
-    from wsseg.ops import use_backend
+    from wsseg.evaluation.training_set import recognised_training_set, trained_on, training_set_in
 
-    split = config["split"]
-    with use_backend(config["ops"]):
-        checkpoint, predictor, photo_set = open_model_and_data(config, _for_scoring(config["data"]))
-        classes = predictor.classes
-        as_read = _records(photo_set, split)
-        records = in_model_order(as_read, photo_set.classes, classes)
-        training_set = training_set_in(checkpoint)
-        if training_set is None and split != "val" and "train" in photo_set.split_names:
-            # Format 1 keeps only one digest of the whole training split.
-            fingerprint = checkpoint.get("wsseg_run", {}).get("train_fingerprint")
-            readable = fingerprint and not photo_set.split_with_faults("train").errors
-            if readable and fingerprint == photo_set.fingerprint(["train"]):
-                training_set = describe_training_set(photo_set.split("train"), len(classes))
-        scores = evaluate(
-            predictor, records, split, localization=config["localization"], background=photo_set.background
-        )
-        scores.notes += sampled_pixel_warnings(photo_set, as_read)
-        if is_first_rank() and training_set is not None:
-            scores.trained_on = count_trained_on(records, training_set)
-        if is_first_rank() and config["trust"]:
-            scores.trust = assess(predictor, records, split, training_set)
-        return scores
+    scores = evaluate(
+        predictor,
+        in_model_order(records, dataset.classes, predictor.classes),
+        settings.split,
+        localization=localization,
+        background=dataset.background,
+        true_tags=settings.true_tags,
+    )
+    scores.training_set = training_set_in(checkpoint)
+    if scores.training_set is None and settings.split != "val":
+        scores.training_set = recognised_training_set(checkpoint, dataset)
+    if scores.training_set is not None:
+        scores.trained_on = trained_on(records, scores.training_set)
+    return scores
 
 
-def _score_predictions(config: Values) -> Scores:
+def _score_predictions(settings: EvaluateSettings, data: Values) -> Scores:
     from wsseg.data import open_dataset
     from wsseg.evaluation.predictions import Predictions
 
-    photo_set = open_dataset(_for_scoring(config["data"]))
-    records = _records(photo_set, config["split"])
-    for key, value in settings_in(config).items():
-        if value is not None and key != "threshold":
-            raise ValueError(f"'{key}' is a setting of a model, and has no effect with predictions=.")
-    predictions = Predictions.find(Path(config["predictions"]), records, photo_set.classes)
-    if config.get("threshold") is not None and not predictions.heat_maps:
+    dataset = open_dataset(data)
+    _warn_of_faults(dataset)
+    predictions = Predictions.find(
+        Path(str(settings.predictions)), _records(dataset, settings.split), dataset.classes
+    )
+    if "threshold" in settings.inference and not predictions.heat_maps:
         raise ValueError("'threshold' has no effect on masks, and predictions= holds no heat maps.")
-    threshold = InferenceSettings.from_dict({"size": 1, "threshold": config.get("threshold")}).threshold
-    return predictions.evaluate(config["split"], config["localization"], threshold, photo_set.background)
+    threshold = settings.inference.get("threshold", InferenceSettings.threshold)
+    scores = predictions.evaluate(settings.split, settings.localization, threshold, dataset.background)
+    scores.protocol["predictions"] = settings.predictions
+    return scores
 
 
-def _for_scoring(data: dict[str, Any]) -> dict[str, Any]:
-    """Without the training labels, which need not be where they were."""
-    return {**data, "train_masks": None, "train_boxes": None, "train_points": None}
+def _warn_of_faults(dataset: PhotoSet) -> None:
+    from wsseg.data import printable
+
+    for warning in dataset.faults.warnings if is_first_rank() else ():
+        say(f"Warning: {printable(warning)}")
 
 
-def _records(photo_set: PhotoSet, split: str) -> Sequence[Record]:
-    """A split's records. "all" is for photos kept apart from training, which need no held-out part."""
-    from wsseg.data.classes import printable
-
-    for warning in photo_set.faults.warnings if is_first_rank() else ():
-        print(f"Warning: {printable(warning)}")
+def _records(dataset: PhotoSet, split: str) -> Sequence[Record]:
+    """A split's records. "all" is for images kept apart from training, which need no held-out part."""
     if split != "all":
-        return photo_set.split(split)
+        return dataset.split(split)
     return list(
-        {record.name: record for name in photo_set.split_names for record in photo_set.split(name)}.values()
+        {record.name: record for name in dataset.split_names for record in dataset.split(name)}.values()
     )
 
 
-def _reader_settings(data: dict[str, Any]) -> dict[str, Any]:
-    """The keys of a `data` config that decide which photos are scored."""
+def _reader_settings(data: Values) -> Values:
+    """The keys of a `data` config that decide which images are scored."""
     loading = ("batch_size", "crop_size", "num_workers", "cache")
-    idle = {"background": True, **dict.fromkeys(("tile", "train_masks", "train_boxes", "train_points"))}
-    return {
-        key: value for key, value in data.items() if key not in loading and (key, value) not in idle.items()
-    }
+    return {key: value for key, value in data.items() if key not in loading}
 
 
 main = Command("evaluate", EvaluateSettings, _run, ABOUT)

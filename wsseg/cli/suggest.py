@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from wsseg.cli.command import Command, Job, import_quickly
 from wsseg.cli.evaluate import open_model_and_data
@@ -11,6 +11,7 @@ from wsseg.cli.stored_data import data_to_read
 from wsseg.config.command import CheckpointKeys, DeviceKeys, OutputKeys, Values, section
 from wsseg.config.data import DATA_SETTINGS
 from wsseg.config.fields import Range
+from wsseg.progress import say
 
 ABOUT = """
 Rank a run's training images: label_next.csv lists those whose masks would teach the most, and
@@ -18,7 +19,7 @@ doubtful_tags.csv those whose tags are probably wrong. Each comes with a contact
 
 examples:
   wsseg-suggest ckpt=outputs/run
-  wsseg-suggest ckpt=outputs/run count=30 out=outputs/to_label
+  wsseg-suggest ckpt=outputs/run count=30 formats=[cvat] out=outputs/to_label
   wsseg-suggest ckpt=outputs/run data.train_masks=masks_so_far
 """
 
@@ -29,25 +30,40 @@ class SuggestSettings(DeviceKeys, OutputKeys, CheckpointKeys):
     """The run's own, unless `data=` or these keys say otherwise."""
     count: Annotated[int, Range(1, 2000)] = 10
     """How many images to label. Those that `data.train_*` has labels for are passed over."""
+    formats: tuple[Literal["cvat"], ...] = ()
+    """`[cvat]` also writes cvat.zip: the images to label, each with the model's mask as a draft."""
 
 
 def _run(job: Job[SuggestSettings]) -> None:
     settings = job.settings
     import_quickly("wsseg.cli.model")
+    from wsseg.data import printable
+    from wsseg.evaluation import suggestions
     from wsseg.evaluation.matching import in_model_order
-    from wsseg.evaluation.suggestions import SUGGESTION_NAMES, write_suggestions
     from wsseg.ops import use_backend
 
     with use_backend(settings.ops):
-        _, predictor, photo_set = open_model_and_data(job.config, data_to_read(settings.data, settings.ckpt))
-        records = in_model_order(photo_set.split("train"), photo_set.classes, predictor.classes)
+        data = data_to_read(settings.data, settings.ckpt)
+        _, predictor, dataset = open_model_and_data(job.config, data)
+        records = in_model_order(dataset.split("train"), dataset.classes, predictor.classes)
         if len(records) < 2:
             raise ValueError("The train split needs at least two images to compare.")
-        with job.output(SUGGESTION_NAMES) as out:
-            summary = write_suggestions(
-                out.work, predictor.with_settings(sharpen=None), records, settings.count
-            )
-        print(summary.replace(str(out.work), str(out.path)))
+        with job.output(
+            [*suggestions.SUGGESTION_NAMES, *[suggestions.ARCHIVE] * bool(settings.formats)]
+        ) as out:
+            chosen = suggestions.write_suggestions(out.work, predictor, records, settings.count)
+            if settings.formats and chosen:
+                suggestions.write_archive(out.work / suggestions.ARCHIVE, predictor, chosen)
+
+    if not chosen:
+        say("Every training image has labels already.")
+    else:
+        say(f"Label these {len(chosen):,} images next: {out.path / 'label_next.csv'} (and .jpg)")
+        if left_out := suggestions.classes_left_out(predictor.classes, records, chosen):
+            say(f"  They leave out {printable(left_out)}: raise count=.")
+        if settings.formats:
+            say(f"  Import them into CVAT as 'Segmentation mask 1.1': {out.path / suggestions.ARCHIVE}")
+    say(f"Check the tags from the top of {out.path / 'doubtful_tags.csv'} (and .jpg)")
 
 
 main = Command("suggest", SuggestSettings, _run, ABOUT)

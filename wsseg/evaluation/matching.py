@@ -11,11 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wsseg.data import Box, Record
-from wsseg.data.classes import ClassList
-from wsseg.data.files import fold, walk
-from wsseg.data.mask_files import MaskFile
-from wsseg.data.records import some_of
+from wsseg.data import Box, ClassList, MaskFile, Record, fold, some_of, walk
 
 
 @dataclass(frozen=True)
@@ -109,7 +105,7 @@ def find_files(
         elif owners.setdefault(name, record.name) != record.name:
             raise ValueError(
                 f"{folder / name} could be the {kind} of {owners[name]} or of {record.name}. "
-                f"Give each its photo's whole name, as in {record.name}{suffix}."
+                f"Give each its image's whole name, as in {record.name}{suffix}."
             )
     if missing and (owners or not optional):
         raise FileNotFoundError(

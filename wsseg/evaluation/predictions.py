@@ -6,20 +6,17 @@ import json
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from wsseg.data import Record
-from wsseg.data.classes import ClassList
-from wsseg.data.files import walk
-from wsseg.data.mask_files import MaskFile, with_white_unless_numbered
-from wsseg.data.masks import require_fit
+from wsseg.data import ClassList, MaskFile, Record, require_fit, some_of, walk, with_white_unless_numbered
 from wsseg.evaluation.matching import find_files, in_model_order
-from wsseg.evaluation.reading import map_ahead
 from wsseg.evaluation.scores import Scores
 from wsseg.evaluation.scoring import evaluate_results
-from wsseg.evaluation.tally import PhotoResult
+from wsseg.evaluation.tally import ImageResult
+from wsseg.workers import map_ahead
 
 
 @dataclass(frozen=True)
@@ -30,6 +27,7 @@ class Predictions:
     records: Sequence[Record]
     masks: dict[str, MaskFile]
     heat_maps: dict[str, Path]
+    true_tags: bool = False  # the masks were limited to them
 
     @classmethod
     def find(cls, folder: Path, records: Sequence[Record], classes: Sequence[str]) -> Predictions:
@@ -38,9 +36,8 @@ class Predictions:
             raise NotADirectoryError(
                 f"predictions='{folder}' is not a folder. Give a folder of PNG masks or .npy heat maps."
             )
-        own = _listed_classes(folder)
-        if own is not None:
-            records = in_model_order(records, classes, own, "the classes of predictions.json")
+        if listing := _read_listing(folder):
+            records = in_model_order(records, classes, listing.classes, "the classes of predictions.json")
         masked = [record for record in records if record.has_mask]
         heat_maps = {}
         if any(walk(folder, {".npy"})):
@@ -48,11 +45,13 @@ class Predictions:
                 record for record in records if record.tags and (record.has_mask or record.read_boxes())
             ]
             heat_maps = find_files(folder, located, ".npy", optional=any(walk(folder, {".png"})))
-        classes = tuple(own or classes)
+        classes = listing.classes if listing else tuple(classes)
         masks = {
             name: MaskFile(path, len(classes), white=1 if len(classes) == 1 else None)
             for name, path in find_files(folder, masked, ".png", optional=bool(heat_maps)).items()
         }
+        if listing:
+            listing.refuse_others([mask.path for mask in masks.values()])
         if len(classes) > 1:
             tags = {record.name: record.tags for record in masked}
             masks = with_white_unless_numbered(masks, tags, may_be_scribbles=False)
@@ -62,13 +61,13 @@ class Predictions:
                 "The split has no true masks to score the predictions against. "
                 "Heat maps in .npy files can also be scored against boxes."
             )
-        return cls(classes, scored, masks, heat_maps)
+        return cls(classes, scored, masks, heat_maps, bool(listing and listing.true_tags))
 
     def evaluate(
         self, split: str, localization: Collection[str], threshold: float, background: bool
     ) -> Scores:
-        def read(indices: Sequence[int]) -> Iterator[PhotoResult]:
-            return map_ahead(self._read, indices, lambda result: 4 * result.shape[0] * result.shape[1])
+        def read(indices: Sequence[int]) -> Iterator[ImageResult]:
+            return map_ahead(self._read, indices, ahead=4)
 
         scores = evaluate_results(
             read,
@@ -79,8 +78,9 @@ class Predictions:
             threshold=threshold,
             background=background,
         )
+        scores.protocol["true_tags"], scores.target_iou = self.true_tags, None
         by_tag = len(self.classes) > 1 and any(mask.white for mask in self.masks.values())
-        if by_tag and scores.tables["confusion"][:, 1:].any():
+        if by_tag and scores.tally.confusion[:, 1:].any():
             scores.notes.append(
                 "The predicted masks are black and white, so white was taken for the class of each image's "
                 "one true tag, and for background on other images. This flatters the scores."
@@ -90,20 +90,37 @@ class Predictions:
             scores.notes.append("predictions= holds the true masks themselves, so the scores mean nothing.")
         return scores
 
-    def _read(self, index: int) -> PhotoResult:
+    def _read(self, index: int) -> ImageResult:
         record = self.records[index]
-        result = PhotoResult(index, record, record.read_size())
+        result = ImageResult(index, record, record.read_size())
         if file := self.masks.get(record.name):
             result.mask = file.read().numpy()
             require_fit(file.path, result.mask.shape, result.shape)
         if path := self.heat_maps.get(record.name):
             maps = _read_heat_maps(path, len(self.classes))
-            result.class_maps = {label: _stretched(maps[label]) for label in record.tags}
+            result.class_maps = {label: _min_max_normalised(maps[label]) for label in record.tags}
         return result
 
 
-def _listed_classes(folder: Path) -> tuple[str, ...] | None:
-    """The order in a predictions.json, which `wsseg-predict` writes beside its masks/."""
+class _Listing(NamedTuple):
+    """A predictions.json, which `wsseg-predict` writes beside its masks/."""
+
+    path: Path
+    classes: tuple[str, ...]
+    masks: set[Path] | None  # None: it has no list of images
+    true_tags: bool
+
+    def refuse_others(self, masks: Sequence[Path]) -> None:
+        if self.masks is not None and (
+            others := [path.name for path in masks if path.resolve() not in self.masks]
+        ):
+            raise ValueError(
+                f"{self.path} does not list {some_of(others)}. Such masks may be left from another model, "
+                "with other class numbers. Predict all the images again, into an empty folder."
+            )
+
+
+def _read_listing(folder: Path) -> _Listing | None:
     folder = folder.resolve()
     for place in (folder, *(parent.parent for parent in (folder, *folder.parents) if parent.name == "masks")):
         if not (path := place / "predictions.json").is_file():
@@ -114,10 +131,15 @@ def _listed_classes(folder: Path) -> tuple[str, ...] | None:
             raise ValueError(f"{path} is not valid JSON ({error}), so its class order is unknown.") from error
         if not (isinstance(content, dict) and "classes" in content):
             return None  # another tool's file of that name
-        names = content["classes"]
+        names, images = content["classes"], content.get("photos")
         if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
             raise ValueError(f"'classes' in {path} must be a list of names.")
-        return ClassList(names, str(path)).names
+        masks = None
+        if isinstance(images, list):
+            masks = {
+                (place / str(image.get("mask"))).resolve() for image in images if isinstance(image, dict)
+            }
+        return _Listing(path, ClassList(names, str(path)).names, masks, content.get("true_tags") is True)
     return None
 
 
@@ -140,7 +162,7 @@ def _read_heat_maps(path: Path, num_classes: int) -> NDArray[np.number]:
     return np.broadcast_to(planes, (num_classes, *planes.shape[1:]))
 
 
-def _stretched(heat_map: NDArray[np.number]) -> NDArray[np.float32]:
+def _min_max_normalised(heat_map: NDArray[np.number]) -> NDArray[np.float32]:
     """From 0 to 1: tools give logits, distances or grey levels."""
     values = heat_map.astype(np.float64)
     return ((values - values.min()) / (np.ptp(values) or 1)).astype(np.float32)

@@ -2,35 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch.distributed as dist
-from numpy.typing import NDArray
-from tqdm.auto import tqdm
 
-from wsseg.data import Record
-from wsseg.data.check import predicted_truth
-from wsseg.evaluation.evidence import assess
-from wsseg.evaluation.examples import Example, make_example
-from wsseg.evaluation.reading import map_ahead, read_photos
+from wsseg.data import Record, predicted_truth
+from wsseg.evaluation.calibration import cross_validate, log_odds, tags_digest
+from wsseg.evaluation.decisions import Decisions
+from wsseg.evaluation.examples import Example, choose_examples
+from wsseg.evaluation.localizing import Increment, Localization
 from wsseg.evaluation.scores import Scores
-from wsseg.evaluation.tally import (
-    EXAMPLES_PER_GROUP,
-    LOCALIZATION_SCORES,
-    PhotoResult,
-    Tally,
-    count_photo,
-    read_truth,
-    tag_quality,
-)
-from wsseg.evaluation.training_set import count_trained_on, describe_training_set
+from wsseg.evaluation.tally import ImageCounts, ImageResult, Tally, count_image
 from wsseg.inference.predictor import Predictor
-from wsseg.inference.regions import absorb_specks
-from wsseg.metrics.segmentation import confusion_matrix, mean_iou
+from wsseg.progress import progress
+from wsseg.workers import map_ahead
 
 # Record indices -> their results, in any order.
-Source = Callable[[Sequence[int]], Iterator[PhotoResult]]
+Source = Callable[[Sequence[int]], Iterator[ImageResult]]
 
 
 def evaluate(
@@ -40,64 +31,30 @@ def evaluate(
     *,
     localization: Collection[str] = (),
     background: bool = True,
+    true_tags: bool = False,
     progress: bool = True,
 ) -> Scores:
     """Score `predictor` on `records`, with the `LOCALIZATION_SCORES` that are asked for.
 
     Background takes no part in the means if either the data (`background`) or the model has none.
+    With `true_tags`, each image's mask is limited to its tags: the scores are those of pseudo-labels.
     In a process group every rank must call this. Each scores its share of the images, and gets the totals.
     """
-    settings = predictor.settings
-
-    def result_of(index: int, mask: NDArray[np.uint8], tags: NDArray[np.float32]) -> PhotoResult:
-        if not np.isfinite(tags).all():
-            raise FloatingPointError(
-                f"The model's output for {records[index].name} is not finite: its weights are broken."
-            )
-        shape = mask.shape[0], mask.shape[1]
-        return PhotoResult(
-            index, records[index], shape, absorb_specks(mask, settings.least_region(shape)), tags
-        )
-
-    def predict(indices: Sequence[int]) -> Iterator[PhotoResult]:
-        photos = read_photos(records, indices)
-        if not localization:
-            for number, mask, _, tags in predictor.finish(photos):
-                yield result_of(indices[number], mask, tags)
-            return
-        # Localization scores every true tag's map, also where the model would have dropped the tag.
-        for index, found in zip(indices, predictor.label(photos, all_maps=True, clean=False), strict=True):
-            result = result_of(index, found.mask.cpu().numpy(), found.tags.cpu().numpy())
-            for label in result.record.tags:
-                result.class_maps[label] = found.maps[label].to("cpu", copy=True).numpy()
-            yield result
-
+    settings, limits = predictor.settings, [record.tags for record in records] if true_tags else None
     scores = evaluate_results(
-        predict,
+        functools.partial(predict, predictor, records, limits=limits, maps=bool(localization)),
         records,
         predictor.classes,
         split,
         localization=localization,
         threshold=settings.threshold,
         background=background and settings.background,
-        progress=progress,
     )
-    scores.protocol["inference"] = settings.as_dict()
-    return scores
-
-
-def evaluate_run(predictor: Predictor, train: Sequence[Record], val: Sequence[Record]) -> Scores:
-    """The end of a run, on every rank: scores on `val`, which may be empty, and verdicts on `train`."""
-    classes, settings = predictor.classes, predictor.settings
-    if val:
-        scores = evaluate(predictor, val)
+    scores.protocol |= {"inference": settings.as_dict(), "true_tags": true_tags}
+    if true_tags:
+        scores.target_iou = None  # new images come with no tags
     else:
-        protocol = {"split": "val", "inference": settings.as_dict()}
-        scores = Scores(classes, Tally(len(classes), False).tables, protocol, background=settings.background)
-    if rank_and_size()[0] == 0:
-        training_set = describe_training_set(train, len(classes))
-        scores.trained_on = count_trained_on(val, training_set)
-        scores.trust = assess(predictor, train, "train", training_set)
+        add_decisions(scores, predictor, records)
     return scores
 
 
@@ -112,66 +69,130 @@ def evaluate_results(
     background: bool = True,
     progress: bool = True,
 ) -> Scores:
-    """Score whatever `source` gives for `records`. Ranks take uneven shares, which are never padded."""
-    check_localization(localization)
+    """Score whatever `source` gives for `records`."""
     if not records:
-        raise ValueError(f"The split {split!r} has no photos to score.")
-    tally = Tally(len(classes), rank_by_masks=any(record.has_mask for record in records))
-    rank, size = rank_and_size()
-    indices = range(rank, len(records), size)
-    counted = map_ahead(
-        lambda result: count_photo(result, len(classes), localization, threshold, background),
-        source(indices),
-        lambda counts: 4 * counts.result.shape[0] * counts.result.shape[1],
+        raise ValueError(f"The split {split!r} has no images to score.")
+    totals = Localization(len(classes), localization, threshold)
+    counts = count_images(source, range(len(records)), totals, f"Scoring {split}")
+    tally = Tally(records, list(counts.values()), len(classes), background)
+    return scores_of(tally, totals, source, records, classes, split)
+
+
+def scores_of(
+    tally: Tally,
+    totals: Localization,
+    source: Source,
+    records: Sequence[Record],
+    classes: Sequence[str],
+    split: str,
+) -> Scores:
+    """With examples, which `source` predicts again, as no mask was kept."""
+    protocol = {"split": split, "inference": None, "true_tags": False, "presence": None}
+    scores = Scores(
+        tuple(classes), tally, totals, protocol, examples=examples_of(source, choose_examples(tally))
     )
-    quiet = None if progress and rank == 0 else True  # None: a bar only on a terminal
-    error = None
+    if warnings := predicted_truth(records):
+        scores.notes += warnings
+        scores.target_iou = None
+    has_no_untagged = tally.evidence is not None and len(classes) > 1 and tally.tags.any(axis=1).all()
+    if has_no_untagged and tally.background and not tally.has_mask.any():
+        scores.notes.append(
+            "Every image has a tag. If every pixel belongs to a class, set data.background=false."
+        )
+    return scores
+
+
+def predict(
+    predictor: Predictor,
+    records: Sequence[Record],
+    indices: Sequence[int],
+    limits: Sequence[Sequence[int]] | Mapping[int, Sequence[int]] | None = None,
+    maps: bool = False,
+) -> Iterator[ImageResult]:
+    """A `Source` for a model. `limits` has, by record index, the only classes that may enter the mask."""
+    images = (records[index].read_photo for index in indices)
+    true_tags = None if limits is None else [limits[index] for index in indices]
+    for found in predictor.segment(images, true_tags, maps=maps, ordered=False):
+        index = indices[found.number]
+        record, (height, width) = records[index], found.mask.shape
+        if not np.isfinite(found.tags).all():
+            raise FloatingPointError(
+                f"The model's output for {record.name} is not finite: its weights are broken."
+            )
+        result = ImageResult(index, record, (height, width), found.mask, found.evidence, found.present)
+        if found.maps is not None:
+            result.class_maps = {
+                label: found.maps[label].to("cpu", copy=True).numpy() for label in record.tags
+            }
+        yield result
+
+
+def count_images(
+    source: Source, indices: Sequence[int], totals: Localization, task: str
+) -> dict[int, ImageCounts]:
+    """By rising index; `totals` get the localization scores.
+
+    Ranks take uneven shares, with no padding. If any meets an error, all raise it, and none waits.
+    """
+
+    def count(result: ImageResult) -> tuple[int, ImageCounts, list[Increment]]:
+        truth = result.read_truth()
+        return result.index, count_image(result, truth, totals.num_classes), totals.count(result, truth)
+
+    rank, size = rank_and_size()
+    own, counts, error = indices[rank::size], {}, None
     try:
-        for counts in tqdm(counted, f"Scoring {split}", len(indices), unit="photo", disable=quiet):
-            tally.add(counts)
+        counted = map_ahead(count, source(own), size=lambda result: 4 * result.shape[0] * result.shape[1])
+        for index, image, increments in progress(counted, task, len(own)):
+            counts[index] = image
+            totals.add(increments)
     except (ValueError, OSError, FloatingPointError) as caught:
         error = caught
-    tally.sum_over_ranks(error)
-    examples = _examples(tally, records, source, background) if rank == 0 else []
-    protocol = {"split": split, "inference": None}
-    return Scores(
-        tuple(classes), tally.tables, protocol, examples, background, notes=predicted_truth(records)
+
+    shares: list[Any] = [(error, counts, totals.tables)] * size
+    if size > 1:
+        dist.all_gather_object(shares, shares[0])
+    errors, parts, tables = zip(*shares, strict=True)
+    if error := error or next(filter(None, errors), None):
+        raise error
+    totals.tables = {name: np.sum([each[name] for each in tables], axis=0) for name in totals.tables}
+    counts = {index: image for part in parts for index, image in part.items()}
+    return {index: counts[index] for index in sorted(counts)}
+
+
+def examples_of(source: Source, groups: Mapping[int, str]) -> list[Example]:
+    """On rank 0: an example for each record index in `groups` that has a predicted mask."""
+    if rank_and_size()[0]:
+        return []
+    results = (result for result in source(list(groups)) if result.mask is not None)
+    drawn = map_ahead(lambda result: Example.of(result, groups[result.index]), results)
+    examples = {example.index: example for example in progress(drawn, "Drawing examples", len(groups))}
+    return [examples[index] for index in groups if index in examples]
+
+
+def add_decisions(scores: Scores, predictor: Predictor, records: Sequence[Record]) -> None:
+    """Judge `present`: by cross-validation, if these very images' tags set its rules."""
+    tally, settings = scores.tally, predictor.settings
+    assert tally.evidence is not None and tally.present is not None
+    stored = predictor.presence if settings.min_tag_probability is None else None
+    rules = stored["rules"] if stored else [None] * len(scores.classes)
+    is_fitted_here = bool(stored and stored["fitted_on"] == tags_digest(records))
+    odds = (
+        cross_validate(tally.evidence, tally.tags, rules)
+        if is_fitted_here
+        else log_odds(tally.evidence, rules)
     )
-
-
-def check_localization(names: Collection[object]) -> None:
-    for name in names:
-        if name not in LOCALIZATION_SCORES:
-            raise ValueError(
-                f"There is no localization score {name!r}. Choose from {', '.join(LOCALIZATION_SCORES)}."
-            )
+    probabilities = tally.evidence[..., 0]
+    fillers = (probabilities == probabilities.max(axis=1, keepdims=True)) & (not settings.background)
+    scores.decisions = Decisions(
+        scores.classes, rules, settings.miss_cost, tally.tags, tally.present, odds, is_fitted_here, fillers
+    )
+    if any(rules):
+        whose = "these images' tags" if is_fitted_here else "the tags of the run's val split"
+        scores.protocol["presence"] = f"Its rule was fitted on {whose}, and on no mask."
 
 
 def rank_and_size() -> tuple[int, int]:
     return (
         (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
     )
-
-
-def _examples(tally: Tally, records: Sequence[Record], source: Source, background: bool) -> list[Example]:
-    """The best, the worst and some evenly spaced images. They are predicted again, as no mask was kept."""
-    candidates = [index for index, record in enumerate(records) if record.has_mask or not tally.rank_by_masks]
-    worst = [index for _, index in tally.worst[: (len(candidates) + 1) // 2]]
-    best = [index for _, index in tally.best if index not in worst]
-    others = [index for index in candidates if index not in worst and index not in best]
-    sample = others[:: max(1, len(others) // EXAMPLES_PER_GROUP)][:EXAMPLES_PER_GROUP]
-    groups = dict.fromkeys(sample, "sample") | dict.fromkeys(best, "best") | dict.fromkeys(worst, "worst")
-
-    examples = {}
-    for result in source(list(groups)):
-        record, mask, probabilities = result.record, result.mask, result.tag_probabilities
-        if mask is None:
-            continue
-        truth = read_truth(record, mask.shape)
-        if truth is not None:
-            quality = mean_iou(confusion_matrix(truth, mask, len(tally.tables["tags"])), background)
-        else:
-            quality = np.nan if probabilities is None else tag_quality(probabilities, record.tags)
-        group, photo = groups[result.index], record.read_photo()
-        examples[result.index] = make_example(record, group, quality, photo, mask, truth, probabilities)
-    return [examples[index] for index in groups if index in examples]

@@ -1,75 +1,110 @@
-"""The files of wsseg-suggest: two tables, each with a contact sheet of its first images."""
+"""The files of wsseg-suggest: two tables with their contact sheets, and an archive of drafts for CVAT."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import io
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
-from tqdm.auto import tqdm
 
-from wsseg.data import Record
-from wsseg.evaluation.examples import SIDE, make_example
+from wsseg.data import Record, some_of
+from wsseg.evaluation.examples import SIDE, overlay, reduced_image, reduced_mask
 from wsseg.evaluation.ranking import candidates, doubtful_tags, images_to_label
-from wsseg.evaluation.reading import read_photos
 from wsseg.evaluation.sheets import as_jpeg, captioned, contact_sheet
-from wsseg.evaluation.survey import survey
+from wsseg.evaluation.survey import Sketch, survey
+from wsseg.export.annotations import write_cvat
 from wsseg.files import write_atomically
+from wsseg.inference.image_files import list_records
 from wsseg.inference.predictor import Predictor
 from wsseg.inference.spreadsheet import csv_lines, write_csv
+from wsseg.progress import Progress, progress
 
 SUGGESTION_NAMES = ("label_next.csv", "label_next.jpg", "doubtful_tags.csv", "doubtful_tags.jpg")
+ARCHIVE = "cvat.zip"
 
 _DOUBTFUL_SHOWN, _MOST_SHOWN = 20, 100
 _COLUMNS = 5
 
 
-def write_suggestions(out: Path, predictor: Predictor, records: Sequence[Record], count: int) -> str:
-    """Write `SUGGESTION_NAMES` for records with the model's class numbers. Returns a summary."""
-    classes, surveyed = predictor.classes, survey(predictor, records, candidates(records, count))
-    sketches = list(tqdm(surveyed, "Looking at images", len(records), unit="image", disable=None))
+def write_suggestions(out: Path, predictor: Predictor, records: Sequence[Record], count: int) -> list[Record]:
+    """Write `SUGGESTION_NAMES` for records with the model's class numbers. Returns the images to label."""
+    surveyed = survey(predictor, records, candidates(records, count))
+    sketches = list(progress(surveyed, "Looking at images", len(records)))
+    # The sheets are small, and one view is enough for them.
+    quick = predictor.with_settings(scales=predictor.settings.scales[:1], flip=False, sharpen=None)
+    with Progress("Ranking images"):
+        _write_doubtful_tags(out, quick, records, sketches)
+        return _write_images_to_label(out, quick, records, sketches, count)
 
-    def tags_of(index: int) -> str:
-        return "; ".join(classes[tag] for tag in records[index].tags)
 
-    chosen = images_to_label(sketches, [record.has_labels for record in records], count)
-    rows = [(records[index].name, tags_of(index), round(gain, 4)) for index, gain in chosen]
+def write_archive(path: Path, predictor: Predictor, records: Sequence[Record]) -> None:
+    """The images, upright and in 8 bits, each with its mask as a draft. A draft keeps to its image's tags."""
+    files = list_records(records, true_tags=True)
+
+    def items() -> Iterator[tuple[str, NDArray[np.uint8], bytes]]:
+        drafts = predictor.segment((one.read_photo for one in records), (one.tags for one in records))
+        for record, file, draft in zip(progress(records, "Writing drafts"), files, drafts, strict=True):
+            kind = "JPEG" if record.name.lower().endswith((".jpg", ".jpeg")) else "PNG"
+            image = Image.fromarray(record.read_photo().permute(1, 2, 0).numpy())
+            image.save(content := io.BytesIO(), kind, quality=95, compress_level=1)
+            yield file.stem, draft.mask, content.getvalue()
+
+    write_cvat(path, predictor.classes, items())
+
+
+def classes_left_out(classes: Sequence[str], records: Sequence[Record], chosen: Sequence[Record]) -> str:
+    """Those that will still have no labelled image once the `chosen` ones are labelled."""
+    taught = {tag for one in (*chosen, *(one for one in records if one.has_labels)) for tag in one.tags}
+    return some_of(
+        [classes[tag] for tag in sorted({tag for one in records for tag in one.tags} - taught)], 20
+    )
+
+
+def _write_images_to_label(
+    out: Path, predictor: Predictor, records: Sequence[Record], sketches: Sequence[Sketch], count: int
+) -> list[Record]:
+    ranked = images_to_label(sketches, [record.has_labels for record in records], count)
+    chosen = [records[index] for index, _ in ranked]
+    tags = [_tags_of(record, predictor.classes) for record in chosen]
+    rows = [(one.name, own, round(gain, 4)) for one, own, (_, gain) in zip(chosen, tags, ranked, strict=True)]
     write_csv(out / "label_next.csv", ("image", "tags", "gain"), csv_lines(rows))
-    captions = {index: f"tags: {tags_of(index) or 'none'}" for index, _ in chosen[:_MOST_SHOWN]}
-    _write_sheet(out / "label_next.jpg", predictor, records, captions)
+    captions = [f"tags: {own or 'none'}" for own in tags]
+    _write_sheet(out / "label_next.jpg", predictor, chosen[:_MOST_SHOWN], captions)
+    return chosen
 
-    doubtful, captions = [], {}
-    for index, label, change, doubt in doubtful_tags(records, sketches, len(classes), predictor.device):
-        doubtful.append((records[index].name, classes[label], change, round(doubt, 4), tags_of(index)))
-        if len(captions) < _DOUBTFUL_SHOWN:
-            captions[index] = f"{change} {classes[label]}? ({doubt:.2f})"
-    write_csv(out / "doubtful_tags.csv", ("image", "tag", "change", "doubt", "tags"), csv_lines(doubtful))
-    _write_sheet(out / "doubtful_tags.jpg", predictor, records, captions)
 
-    taught = [record for record in records if record.has_labels] + [records[index] for index, _ in chosen]
-    left = {tag for record in records for tag in record.tags} - {tag for one in taught for tag in one.tags}
-    lines = [f"Label these {len(chosen):,} images next: {out / 'label_next.csv'} (and .jpg)"]
-    if not chosen:
-        lines = ["Every training image has labels already."]
-    elif left:
-        lines.append(f"  They leave out {', '.join(classes[tag] for tag in sorted(left))}: raise count=.")
-    lines.append(f"Check the tags from the top of {out / 'doubtful_tags.csv'} (and .jpg)")
-    return "\n".join(lines)
+def _write_doubtful_tags(
+    out: Path, predictor: Predictor, records: Sequence[Record], sketches: Sequence[Sketch]
+) -> None:
+    classes = predictor.classes
+    ranked = doubtful_tags(records, sketches, len(classes), predictor.device)
+    rows = [
+        (records[image].name, classes[label], change, round(doubt, 4), _tags_of(records[image], classes))
+        for image, label, change, doubt in ranked
+    ]
+    write_csv(out / "doubtful_tags.csv", ("image", "tag", "change", "doubt", "tags"), csv_lines(rows))
+    shown = ranked[:_DOUBTFUL_SHOWN]
+    captions = [f"{one.change} {classes[one.label]}? ({one.doubt:.2f})" for one in shown]
+    _write_sheet(out / "doubtful_tags.jpg", predictor, [records[one.image] for one in shown], captions)
+
+
+def _tags_of(record: Record, classes: Sequence[str]) -> str:
+    return "; ".join(classes[tag] for tag in record.tags)
 
 
 def _write_sheet(
-    path: Path, predictor: Predictor, records: Sequence[Record], captions: dict[int, str]
+    path: Path, predictor: Predictor, records: Sequence[Record], captions: Sequence[str]
 ) -> None:
-    """The images that `captions` names, in order, under the masks that the model gives them now."""
-    indices = list(captions)
-    pictures: list[Image.Image] = []
-    results = predictor.label(read_photos(records, indices))
-    for index, photo, result in zip(indices, read_photos(records, indices), results, strict=True):
-        shown = make_example(records[index], "sample", 0, photo, result.mask.cpu().numpy())
-        picture = shown.overlay(shown.prediction, predictor.classes)
-        lines = [f"{len(pictures) + 1}. {records[index].name}", captions[index]]
-        pictures.append(captioned(picture, lines, SIDE))
+    """The images under the masks that the model gives them now."""
+    pictures = []
+    for result in predictor.segment(record.read_photo for record in records):
+        record = records[result.number]
+        picture = overlay(reduced_image(record.read_photo()), reduced_mask(result.mask), predictor.classes)
+        pictures.append(
+            captioned(picture, [f"{result.number + 1}. {record.name}", captions[result.number]], SIDE)
+        )
     if pictures:
         write_atomically(path, as_jpeg(contact_sheet(pictures, _COLUMNS)))
-    else:
-        path.unlink(missing_ok=True)

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wsseg.data import Record
-from wsseg.evaluation.reading import read_photos
 from wsseg.inference.predictor import Predictor
 from wsseg.inference.views import resize_photo
 from wsseg.method.tag_noise import pool
+from wsseg.workers import map_ahead
 
 _MAX_SIDE = 448
 _GPU_BATCH = 32
@@ -46,7 +46,7 @@ def survey(
     """
     views = (
         (index, view)
-        for index, photo in enumerate(read_photos(records, range(len(records))))
+        for index, photo in enumerate(map_ahead(lambda record: record.read_photo(), records))
         for view in _views(predictor, photo)
     )
     for index, results in itertools.groupby(_run(predictor, views), key=lambda result: result[0]):

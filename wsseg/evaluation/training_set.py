@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from wsseg.data import Record
+from wsseg.data import PhotoSet, Record
 
 CHECKPOINT_KEY = "wsseg_images"
 
@@ -38,9 +38,15 @@ def training_set_in(checkpoint: Mapping[str, Any]) -> dict[str, Tensor] | None:
     return dict(entry)
 
 
-def count_trained_on(records: Sequence[Record], training_set: Mapping[str, Tensor]) -> int:
-    """How many of `records` are training images, under whatever name."""
-    return int(trained_on(records, training_set).sum())
+def recognised_training_set(checkpoint: Mapping[str, Any], dataset: PhotoSet) -> dict[str, Tensor] | None:
+    """For format 1, which keeps one digest of its whole training split: that split, if `dataset` has it."""
+    fingerprint = checkpoint.get("wsseg_run", {}).get("train_fingerprint")
+    is_readable = (
+        fingerprint and "train" in dataset.split_names and not dataset.split_with_faults("train").errors
+    )
+    if is_readable and fingerprint == dataset.fingerprint(["train"]):
+        return describe_training_set(dataset.split("train"), len(dataset.classes))
+    return None
 
 
 def trained_on(records: Sequence[Record], training_set: Mapping[str, Tensor]) -> NDArray[np.bool_]:

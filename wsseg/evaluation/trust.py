@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any
-
-from wsseg.evaluation.examples import Example
+from dataclasses import dataclass
 
 MIN_IMAGES = 10
 ENOUGH_LABELLED = 3
@@ -82,79 +78,3 @@ def failed_checks(evidence: Evidence, background: bool = True) -> list[str]:
     if above(e.labelled, ENOUGH_LABELLED - 1):  # labels tell apart what the tags cannot
         checks |= {"everywhere": False, "never_alone": False}
     return [name for name, failed in checks.items() if failed]
-
-
-_LABEL = "Label a few images (wsseg-suggest picks them) and train again with data.train_masks=."
-_LOOK_CLOSER = "If the objects are small or thin, train with data.tile= or a larger data.crop_size."
-_CONTRAST = "Add images that look alike but lack the class, and check that no tag is missing."
-
-# For each check: the reason, to be filled in from the evidence, and the cures.
-_FAULTS = {
-    "few_images": ("too few training images have its tag ({images})", ["Tag more images with the class."]),
-    "everywhere": ("its tag is on {tag_share:.0%} of the training images", [_CONTRAST, _LABEL]),
-    "never_alone": (
-        "{companion_share:.0%} of its images also have the tag {companion!r}",
-        ["Add images that show each of the two classes without the other.", _LABEL],
-    ),
-    "tag_missed": (
-        "its tag is found on only {tag_found:.0%} of its images",
-        ["Check the tags (wsseg-suggest lists doubtful ones), or raise trainer.max_steps.", _LOOK_CLOSER],
-    ),
-    "empty": ("its mask is empty on {empty:.0%} of the images where its tag fires", [_LOOK_CLOSER, _LABEL]),
-    "stray": ("{stray_pixels:.0%} of its pixels lie on images without its tag", [_CONTRAST, _LABEL]),
-    "unspecific": ("its maps also cover images without its tag", [_CONTRAST, _LABEL]),
-    "misplaced": (
-        "erasing its mask leaves its tag, and keeping only the mask weakens it",
-        [_CONTRAST, _LABEL],
-    ),
-    "oversized": ("its tag hangs on a small part of its mask", [_LABEL]),
-    "floods": (
-        "its mask covers {area:.0%} of its images",
-        ["If every pixel belongs to a class, train with data.background=false.", _LABEL],
-    ),
-    "unstable": (
-        "its masks change when the image is mirrored and shrunk (IoU {agreement:.0%})",
-        [_LOOK_CLOSER, _LABEL],
-    ),
-    "unsure": ("{unsure:.0%} of its pixels are close to the threshold", [_LABEL]),
-}
-
-
-@dataclass(frozen=True, eq=False)
-class Trust:
-    """The evidence by class name, and each class's surest and least sure finds."""
-
-    evidence: Mapping[str, Evidence]
-    finds: Mapping[str, list[Example]]
-    background: bool
-    split: str
-    images: int  # in the sample
-
-    def as_dict(self) -> dict[str, dict[str, Any]]:
-        """By class: `verdict` ("ok", "doubtful" or "unchecked"), `failed`, `reasons`, `cures`, `evidence`."""
-        verdicts = {}
-        for name, evidence in self.evidence.items():
-            failed, values = failed_checks(evidence, self.background), asdict(evidence)
-            verdicts[name] = {
-                "verdict": "doubtful" if failed else "ok" if evidence.sampled else "unchecked",
-                "failed": failed,
-                "reasons": [_FAULTS[check][0].format(**values) for check in failed],
-                "cures": list(dict.fromkeys(cure for check in failed for cure in _FAULTS[check][1])),
-                "evidence": values,
-            }
-        return verdicts
-
-    def summary(self) -> str:
-        """Each class's verdict and reasons, then each cure once."""
-        verdicts = self.as_dict()
-        lines = [f"Trust, judged without masks on {self.images:,} {self.split} images:"]
-        for verdict in ("ok", "unchecked"):
-            if names := [name for name, entry in verdicts.items() if entry["verdict"] == verdict]:
-                lines.append(f"  {verdict}: {', '.join(names)}")
-        cures: dict[str, list[str]] = {}
-        for name, entry in verdicts.items():
-            if entry["failed"]:
-                lines.append(f"  Warning: {name} is doubtful: {'; '.join(entry['reasons'])}.")
-            for cure in entry["cures"]:
-                cures.setdefault(cure, []).append(name)
-        return "\n".join(lines + [f"  For {', '.join(names)}: {cure}" for cure, names in cures.items()])

@@ -90,10 +90,10 @@ def compare_pixels(first: Counts, second: Counts) -> tuple[list[Difference], Dif
         variance = _pooled_variance(pull, count, limit=float(change))
         by_class[label] = _difference(ours.iou - theirs.iou, variance)
         total, pulls = total + ours.iou - theirs.iou, pulls + pull
-        imagined += max(variance - pull @ pull, 0)
+        imagined += max(variance - float(pull @ pull), 0)
     if not (classes := len(measured)):
         return by_class, Difference()
-    return by_class, _difference(total / classes, (pulls @ pulls + imagined) / classes**2)
+    return by_class, _difference(total / classes, (float(pulls @ pulls) + imagined) / classes**2)
 
 
 class _Ratio(NamedTuple):

@@ -19,12 +19,12 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
 
-from wsseg.checkpoint import Checkpoint
+from wsseg.checkpoint import Checkpoint, write_checkpoint
 from wsseg.config.command import Values
 from wsseg.config.run import TrainerSettings
-from wsseg.evaluation.report import write_results
+from wsseg.evaluation.finished_run import calibrate_and_score
+from wsseg.evaluation.report import RESULT_PATTERNS, write_results
 from wsseg.evaluation.scores import Scores
-from wsseg.evaluation.scoring import evaluate_run
 from wsseg.files import replacing
 from wsseg.inference.loading import load_predictor, open_checkpoint
 from wsseg.ops import use_backend
@@ -50,11 +50,6 @@ from wsseg.training.run.ranks import Ranks
 from wsseg.training.run.signals import StopRequest
 from wsseg.training.run.trainer import build_trainer, pool_norm_statistics, training_flags, users_callbacks
 
-RESULT_PATTERNS = (
-    "metrics.json",
-    "report.html",
-    *(f"pictures/{group}_[0-9].jpg" for group in ("worst", "best", "sample")),
-)
 _PARTS = ("model.backbone", "method.seeds", "method.refiners", "method.extra_losses")
 
 
@@ -267,7 +262,8 @@ class _Launch:
         backbone = self.plan.part("model.backbone")
         checkpoint = open_checkpoint(self.folder.checkpoint, backbone)
         predictor = load_predictor(checkpoint, self.ranks.device, backbone=backbone)
-        scores = evaluate_run(predictor, self.plan.data.train_records, self.plan.data.val_records)
+        data = self.plan.data
+        presence, scores = calibrate_and_score(predictor, data.train_records, data.val_records)
         extra = {
             "steps": self.step,
             "train_seconds": round(self.facts["train_seconds"], 2),
@@ -277,6 +273,9 @@ class _Launch:
 
         def write() -> None:
             self.output.remove(RESULT_PATTERNS)
+            if presence != checkpoint["wsseg"]["presence"]:
+                checkpoint["wsseg"]["presence"] = presence
+                write_checkpoint(self.folder.checkpoint, checkpoint)
             log_scores(self.loggers, scores, write_results(self.folder.path, scores, extra), self.step)
 
         self.ranks.from_first(write)

@@ -145,11 +145,12 @@ def _wandb_session(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def log_scores(loggers: Sequence[Logger], scores: Scores, pictures: Sequence[Path], step: int) -> None:
-    metrics = scores.as_dict()
-    figures = {f"val/{name}": metrics[name] for name in ("miou", "tag_map")}
-    figures |= {f"val/iou/{name}": value for name, value in (metrics.get("iou") or {}).items()}
+    figures = scores.figures()
+    verdicts = {f"val/verdict/{name}": entry["verdict"] for name, entry in (scores.verdicts() or {}).items()}
     for logger in loggers:
-        logger.log_metrics({name: value for name, value in figures.items() if value is not None}, step)
+        logger.log_metrics(figures, step)
+        if isinstance(logger, WandbLogger):
+            logger.experiment.summary.update(verdicts)
         if isinstance(logger, WandbLogger) and scores.examples:
             _log_overlays(logger, scores, step)
         elif isinstance(logger, TensorBoardLogger):
@@ -163,7 +164,7 @@ def log_scores(loggers: Sequence[Logger], scores: Scores, pictures: Sequence[Pat
 def _log_overlays(logger: WandbLogger, scores: Scores, step: int) -> None:
     labels = dict(enumerate(("background", *scores.classes)))
     # wandb records one size for a list of images, so each is padded to the largest height and width.
-    largest = np.max([example.photo.shape[:2] for example in scores.examples], axis=0)
+    largest = np.max([example.image.shape[:2] for example in scores.examples], axis=0)
 
     def padded(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
         margins = [(0, missing) for missing in largest - pixels.shape[:2]]
@@ -177,6 +178,6 @@ def _log_overlays(logger: WandbLogger, scores: Scores, step: int) -> None:
         }
         for example in scores.examples
     ]
-    photos = [Image.fromarray(padded(example.photo)) for example in scores.examples]
+    images = [Image.fromarray(padded(example.image)) for example in scores.examples]
     captions = [f"{example.name} ({example.group})" for example in scores.examples]
-    logger.log_image("val/masks", photos, step, masks=masks, caption=captions)
+    logger.log_image("val/masks", images, step, masks=masks, caption=captions)
