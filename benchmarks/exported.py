@@ -5,8 +5,10 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
 from benchmarks.harness import Bench, Row
@@ -14,7 +16,7 @@ from benchmarks.predict import CLASSES, generate_photos
 from wsseg.config.inference import InferenceSettings
 from wsseg.export.onnx import require_onnx
 from wsseg.inference.predictor import Predictor
-from wsseg.models import create_network
+from wsseg.models import Network, create_network
 from wsseg.models.defaults import default_model_config
 
 # Each model's changes to its default config, and its default iterations of refinement.
@@ -45,7 +47,12 @@ def run(bench: Bench) -> Iterator[Row]:
     if bench.warm:
         return
     require_onnx()
-    from wsseg.export.tracing import join, trace_network, trace_pipeline
+    from wsseg.export.tracing import join, plain_copy, trace_block, trace_network, trace_pipeline
+
+    def traced(network: Network) -> Any:
+        plain = plain_copy(network, torch.float32)
+        block = trace_block(plain)
+        return trace_network(plain, lambda: block)
 
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(bench.photos, "JPEGImages") if bench.photos else Path(scratch, "photos")
@@ -63,8 +70,7 @@ def run(bench: Bench) -> Iterator[Row]:
             InferenceSettings(448, refine=True, refine_iterations=n, threshold=1) for n in (0, iterations)
         ]
         graphs = [
-            join(trace_pipeline(Predictor(network, CLASSES, each)), trace_network(network), {})
-            for each in settings
+            join(trace_pipeline(Predictor(network, CLASSES, each)), traced(network), {}) for each in settings
         ]
         plain, refined = milliseconds([each.SerializeToString() for each in graphs], photos, bench.repeats)
         notes: dict[str, float | str] = {

@@ -241,3 +241,13 @@ def test_a_checkpoint_saved_from_the_gpu_loads_on_either_device():
     on_gpu, on_cpu = wsseg.load("model.ckpt"), wsseg.load("model.ckpt", "cpu")
     assert (on_gpu.device.type, on_cpu.device.type) == ("cuda", "cpu")
     assert (on_gpu.predict(clouds(48, 64)).mask == on_cpu.predict(clouds(48, 64)).mask).mean() > 0.95
+
+
+def test_stored_features_spare_the_backbone_and_change_no_mask(monkeypatch, tmp_path):
+    monkeypatch.setenv("WSSEG_CACHE_DIR", str(tmp_path))
+    model, images = wsseg.load(save_checkpoint("model.ckpt", DINOV2), "cpu"), [clouds(40, 60)]
+    expected, storing, calls = maps_of(model, images), model.with_feature_store(), []
+    torch.testing.assert_close(maps_of(storing, images), expected, rtol=0, atol=0)
+    model.network.backbone.register_forward_hook(lambda *_: calls.append(None))
+    torch.testing.assert_close(maps_of(storing, images), expected, rtol=0, atol=0)
+    assert not calls

@@ -72,13 +72,16 @@ def _traced(predictor: Predictor, precision: str, calibration: Sequence[Tensor])
 
     from wsseg.export import tracing
 
-    def around_network(_: None) -> Any:
-        return ir.to_proto(tracing.trace_pipeline(predictor))
+    plain = tracing.plain_copy(predictor.network, torch.half if precision == "fp16" else torch.float)
+
+    def trace_aside(is_block: bool) -> Any:
+        model = tracing.trace_block(plain) if is_block else tracing.trace_pipeline(predictor)
+        return model and ir.to_proto(model)
 
     # A trace keeps one core busy, and cannot share its process with another.
-    with Workers(int(CAN_FORK and available_cores() > 1), forked=[around_network]) as workers:
-        pipeline = workers.submit(around_network, None)
-        network = tracing.trace_network(predictor.network, torch.half if precision == "fp16" else torch.float)
+    with Workers(int(CAN_FORK and available_cores() > 1), forked=[trace_aside]) as workers:
+        block, pipeline = workers.submit(trace_aside, True), workers.submit(trace_aside, False)
+        network = tracing.trace_network(plain, lambda: block.result() and ir.from_proto(block.result()))
         if precision == "int8":
             from wsseg.export.precision import quantised
 

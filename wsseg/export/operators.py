@@ -7,15 +7,19 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from onnx import TensorProto
 from onnxscript import opset18 as op
 from torch import Tensor
+from torch.nn.modules.utils import _pair
+from torch.overrides import TorchFunctionMode
 
 from wsseg.export import specks
 from wsseg.inference.regions import absorb_specks
 
 Value = Any  # a tensor in the graph
 
+_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 _END = 2**62  # as a slice's end: past any size
 
 
@@ -28,13 +32,41 @@ def without_specks(masks: Tensor, share: float, num_values: int) -> Tensor:
 without_specks.register_fake(lambda masks, *_: torch.empty_like(masks))
 
 
+@torch.library.custom_op("wsseg::resize", mutates_args=())
+def _resize(planes: Tensor, size: Sequence[int], mode: str) -> Tensor:
+    return F.interpolate(planes, size, mode=mode).contiguous()
+
+
+_resize.register_fake(lambda planes, size, mode: planes.new_empty((*planes.shape[:2], *size)))
+
+
+class OpaqueResizing(TorchFunctionMode):
+    """Within this, a trace takes a plain resize as one step. Working out their insides takes it seconds."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = {
+            key: value for key, value in (kwargs or {}).items() if value is not None and value is not False
+        }
+        if function is F.interpolate and given.keys() == {"size", "mode"} and given["mode"] in _MODES:
+            return _resize(args[0], _pair(given["size"]), given["mode"])
+        return function(*args, **kwargs or {})
+
+
 def translations() -> dict[Any, Callable[..., Value]]:
     return {
+        torch.ops.wsseg.resize.default: _plain_resize,
         torch.ops.wsseg.without_specks.default: specks.absorb_specks,
         torch.ops.wsseg.refine_masks.default: _refine_masks,
         torch.ops.aten._upsample_bilinear2d_aa.default: _antialiased(_triangle, radius=1),
         torch.ops.aten._upsample_bicubic2d_aa.default: _antialiased(_cubic, radius=2),
     }
+
+
+def _plain_resize(planes: Value, size: Sequence[Value], mode: str) -> Value:
+    sides = (op.Reshape(op.Cast(side, to=TensorProto.INT64), [1]) for side in size)
+    return op.Resize(
+        planes, None, None, op.Concat(op.Shape(planes, end=2), *sides, axis=0), mode=_MODES[mode]
+    )
 
 
 def _refine_masks(image: Value, masks: Value, iterations: int, dilations: Sequence[int]) -> Value:

@@ -5,19 +5,21 @@ block. Stand-ins hold their places in the graph around them, and are then replac
 """
 
 import copy
+import gc
 import logging
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx
 import onnxscript.optimizer
 import torch
+import torch._dynamo  # Every trace needs it, so it is loaded before any forks.
 from onnxscript import ir
 from torch import Tensor, nn
 
 from wsseg.data import PixelFormat
-from wsseg.export.operators import translations, without_specks
+from wsseg.export.operators import OpaqueResizing, translations, without_specks
 from wsseg.inference.pipeline import Pipeline
 from wsseg.inference.predictor import Predictor
 from wsseg.models import Network
@@ -28,23 +30,37 @@ _IR_VERSION = 8  # the oldest that holds this opset, for the sake of older runti
 _DOMAIN = "wsseg"
 
 
-def trace_network(network: Network, dtype: torch.dtype = torch.float32) -> ir.Model:
-    """The bare network with plain layers of `dtype`: float32 `views` (N, 3, H, W) -> mask and tag logits."""
-    plain = revert_batchnorm(copy.deepcopy(network)).requires_grad_(False).to(dtype).eval()
-    blocks = getattr(getattr(plain, "backbone", None), "repeated_blocks", [])
-    first = blocks[0] if blocks else None
-    for number, block in enumerate(blocks):
-        blocks[number] = _BlockStandIn(block)
+def plain_copy(network: Network, dtype: torch.dtype) -> Network:
+    """With layers of `dtype` that ONNX knows. In float32, it shares the parameters."""
+    shared = {
+        id(each): nn.Parameter(each.detach().to(dtype), requires_grad=False) for each in network.parameters()
+    }
+    return revert_batchnorm(copy.deepcopy(network, shared)).requires_grad_(False).to(dtype).eval()
+
+
+def trace_block(network: Network) -> ir.Model | None:
+    """The first of a `plain_copy`'s repeated blocks, if it has any."""
+    if not (blocks := _repeated_blocks(network)):
+        return None
+    tokens = next(blocks.parameters()).new_zeros(2, 19, network.backbone.channels)
+    return trace(blocks[0], tokens, (0, 1))
+
+
+def trace_network(network: Network, block: Callable[[], ir.Model | None]) -> ir.Model:
+    """A `plain_copy`, which is used up: float32 `views` (N, 3, H, W) -> mask and tag logits.
+
+    `block` gives its `trace_block`, and is called as late as can be.
+    """
+    dtype, blocks = next(network.parameters()).dtype, _repeated_blocks(network)
+    weights = [each.state_dict() for each in blocks]
+    for number in range(len(blocks)):
+        blocks[number] = _BlockStandIn()
     # Sizes that are equal or 1 would be taken for constants, and so would a top-k pooling of one pixel.
     views = torch.zeros(2, 3, 17 * network.size_multiple, 23 * network.size_multiple)
-    model = trace(_InPrecision(plain, dtype), [views], (0, 2, 3), input_names=["views"])
-    if first is not None:
-        tokens = torch.zeros(2, 19, plain.backbone.channels, dtype=dtype)
-        weights = [weight.detach() for weight in first.parameters()]
-        _inline(model, "Block", trace(_WithWeights(first), [tokens, *weights], (0, 1)))
-    onnxscript.optimizer.fold_constants(model)
-    onnxscript.optimizer.remove_unused_nodes(model)
-    return model
+    model = trace(_InPrecision(network, dtype), views, (0, 2, 3), input_names=["views"])
+    if body := block():
+        _inline(model, "Block", body, weights)
+    return _folded(model)
 
 
 def trace_pipeline(predictor: Predictor) -> ir.Model:
@@ -66,9 +82,8 @@ def trace_pipeline(predictor: Predictor) -> ir.Model:
     }
     images = torch.empty(2, 3 if is_rgb else 5 + max(pixels.bands or [0]), 701, 903)
     names = {"input_names": ["photos"], "output_names": list(ends)[1:]}
-    model = trace(_WholeModel(pipeline, pixels), [images], (0, 2, 3) if is_rgb else range(4), **names)
-    onnxscript.optimizer.fold_constants(model)
-    onnxscript.optimizer.remove_unused_nodes(model)
+    model = trace(_WholeModel(pipeline, pixels), images, (0, 2, 3) if is_rgb else range(4), **names)
+    model = _folded(model)
     for value, (dtype, shape, meaning) in zip(
         [*model.graph.inputs, *model.graph.outputs], ends.values(), strict=True
     ):
@@ -89,20 +104,19 @@ def join(pipeline: ir.Model, network: ir.Model, metadata: Mapping[str, str]) -> 
     return model
 
 
-def trace(module: nn.Module, inputs: Sequence[Tensor], free: Sequence[int], **options: Any) -> ir.Model:
-    """`free` are the axes of the first input that may have any size."""
+def trace(module: nn.Module, example: Tensor, free: Sequence[int], **options: Any) -> ir.Model:
+    """`free` are the axes of the input that may have any size."""
     # The exporter warns about its own internals, on which a user cannot act.
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
-    shapes = torch.export.ShapesCollection()
-    shapes[inputs[0]] = dict.fromkeys(free, torch.export.Dim.DYNAMIC)
     try:
+        gc.disable()  # A trace makes millions of objects, and little garbage.
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
                 module.eval(),
-                tuple(inputs),
-                dynamic_shapes=shapes.dynamic_shapes(module, tuple(inputs)),
+                (example,),
+                dynamic_shapes=(dict.fromkeys(free, torch.export.Dim.DYNAMIC),),
                 opset_version=_OPSET,
                 custom_translation_table=translations(),
                 optimize=False,  # runtimes do that as they load a model
@@ -110,26 +124,42 @@ def trace(module: nn.Module, inputs: Sequence[Tensor], free: Sequence[int], **op
                 **options,
             )
     finally:
+        gc.enable()
         logger.setLevel(level)
     assert program is not None
     onnxscript.optimizer.inline(program.model)
     return program.model
 
 
-def _inline(model: ir.Model, name: str, body: ir.Model) -> None:
-    """Put the nodes of `body` in the place of each stand-in of that `name`. They share its weights."""
+def _folded(model: ir.Model) -> ir.Model:
+    onnxscript.optimizer.fold_constants(model)
+    onnxscript.optimizer.remove_unused_nodes(model)
+    return model
+
+
+def _repeated_blocks(network: Network) -> nn.ModuleList:
+    return getattr(getattr(network, "backbone", None), "repeated_blocks", nn.ModuleList())
+
+
+def _inline(model: ir.Model, name: str, body: ir.Model, weights: Sequence[Mapping[str, Tensor]] = ()) -> None:
+    """Put the nodes of `body` in the place of each stand-in of that `name`.
+
+    They share its weights, but for those that `weights` has for each of them.
+    """
     calls = [node for node in model.graph if (node.domain, node.op_type) == (_DOMAIN, name)]
     for key in list(body.graph.initializers):
         inner = body.graph.initializers.pop(key)
-        outer = ir.Value(
-            name=f"{name}/{key}", shape=inner.shape, type=inner.type, const_value=inner.const_value
-        )
-        model.graph.register_initializer(outer)
+        is_shared = not (weights and key in weights[0])
+        for number, call in enumerate(calls):
+            full_name = f"{name}/{key}" if is_shared else f"{name}{number}/{key}"
+            if full_name not in model.graph.initializers:
+                values = inner.const_value if is_shared else ir.Tensor(weights[number][key].numpy())
+                outer = ir.Value(name=full_name, shape=inner.shape, type=inner.type, const_value=values)
+                model.graph.register_initializer(outer)
+            call.resize_inputs(len(call.inputs) + 1)
+            call.replace_input_with(len(call.inputs) - 1, model.graph.initializers[full_name])
         inner.const_value = None
         body.graph.inputs.append(inner)
-        for call in calls:
-            call.resize_inputs(len(call.inputs) + 1)
-            call.replace_input_with(len(call.inputs) - 1, outer)
     function = ir.Function(_DOMAIN, name, graph=body.graph, attributes=[])
     model.functions[function.identifier()] = function
     onnxscript.optimizer.inline(model)
@@ -143,29 +173,14 @@ class _InPrecision(nn.Module):
         self.network, self.dtype = network, dtype
 
     def forward(self, views: Tensor) -> list[Tensor]:
-        return [logits.float() for logits in self.network(views.to(self.dtype))]
-
-
-class _WithWeights(nn.Module):
-    """A block that takes its parameters as inputs."""
-
-    def __init__(self, block: nn.Module) -> None:
-        super().__init__()
-        self.block, self.names = block, [name for name, _ in block.named_parameters()]
-
-    def forward(self, tokens: Tensor, *weights: Tensor) -> Tensor:
-        return torch.func.functional_call(self.block, dict(zip(self.names, weights, strict=True)), tokens)
+        with OpaqueResizing():
+            return [logits.float() for logits in self.network(views.to(self.dtype))]
 
 
 class _BlockStandIn(nn.Module):
-    def __init__(self, block: nn.Module) -> None:
-        super().__init__()
-        self.weights = nn.ParameterList(block.parameters())
-
     def forward(self, tokens: Tensor) -> Tensor:
-        inputs = [tokens, *self.weights]
         return torch.onnx.ops.symbolic(
-            f"{_DOMAIN}::Block", inputs, dtype=tokens.dtype, shape=tokens.shape, version=1
+            f"{_DOMAIN}::Block", [tokens], dtype=tokens.dtype, shape=tokens.shape, version=1
         )
 
 
@@ -191,7 +206,8 @@ class _WholeModel(nn.Module):
         self.pipeline, self.pixels = pipeline, pixels
 
     def forward(self, values: Tensor) -> tuple[Tensor, ...]:
-        masks, tags, maps, present = self.pipeline(self._as_images(values))
+        with OpaqueResizing():
+            masks, tags, maps, present = self.pipeline(self._as_images(values))
         num_values = 1 + self.pipeline.num_classes
         if share := self.pipeline.settings.min_region:
             masks = without_specks(masks, share, num_values)

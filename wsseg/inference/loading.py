@@ -30,7 +30,7 @@ def open_checkpoint(path: str | os.PathLike[str], backbone: nn.Module | None = N
     description, stored = checkpoint["wsseg"], network_weights(checkpoint)
     try:
         PixelFormat.from_dict(description["pixels"])
-        with torch.device("meta"):
+        with torch.device("meta"), _without_init(backbone):
             expected = build_network(
                 description["network"], len(description["classes"]), backbone
             ).state_dict()
@@ -54,17 +54,22 @@ def load_network(checkpoint: Mapping[str, Any], backbone: nn.Module | None = Non
     """The trained network of a checkpoint from `open_checkpoint`, on the CPU and in eval mode."""
     description = checkpoint["wsseg"]
     # The initial weights are thrown away, so drawing them must not move the caller's random state.
-    with torch.random.fork_rng(devices=[]), _WithoutInit() if backbone is None else contextlib.nullcontext():
+    with torch.random.fork_rng(devices=[]), _without_init(backbone):
         network = build_network(description["network"], len(description["classes"]), backbone)
     network.load_state_dict(network_weights(checkpoint))
     return network.eval()
+
+
+def _without_init(backbone: nn.Module | None) -> contextlib.AbstractContextManager[Any]:
+    """A user's backbone is probed by running it, which needs real weights."""
+    return _WithoutInit() if backbone is None else contextlib.nullcontext()
 
 
 class _WithoutInit(TorchFunctionMode):
     """Layers keep their weights at zero: drawing them takes most of the time that building does."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is nn.init.kaiming_uniform_:
+        if function in (nn.init.kaiming_uniform_, nn.init.normal_):
             return kwargs["tensor"].detach().zero_()
         return function(*args, **kwargs or {})
 

@@ -1,6 +1,7 @@
 """A trained model: images in; masks, probabilities, tags and boxes out."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import itertools
@@ -32,6 +33,7 @@ from wsseg.inference.regions import Regions
 from wsseg.inference.tiles import blend_images, draft_tiled
 from wsseg.inference.views import WORKING_SIDE, shape_of, upsampled_rows
 from wsseg.models import Features, Network
+from wsseg.models.store import FeatureStore
 from wsseg.workers import map_ahead
 
 _DECODED_MARGIN = 1.5  # a JPEG keeps this many times the pixels, a side, that any step looks at
@@ -120,6 +122,15 @@ class Predictor:
 
     def with_presence(self, presence: Mapping[str, Any] | None) -> Self:
         return dataclasses.replace(self, presence=presence)
+
+    def with_feature_store(self) -> Self:
+        """For images that will be seen again: on a CPU, the backbone's features are kept on disk.
+
+        The masks stay the same, as long as the backbone's weights do.
+        """
+        network = copy.copy(self.network)
+        network.encode = FeatureStore(self.network).encode  # type: ignore[method-assign, assignment]
+        return dataclasses.replace(self, network=network)
 
     def segment(
         self,

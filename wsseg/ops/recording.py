@@ -60,7 +60,7 @@ class Recorder(Generic[Arguments, Outputs]):
             return self._function(*args, **kwargs)
 
         kind = (
-            structure,
+            str(structure),
             *((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves),
         )
         with torch.cuda.device(device):
