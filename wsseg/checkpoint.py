@@ -171,6 +171,8 @@ def network_weights(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
 
 # Older formats
 
+_FORMAT_1_PIXELS = {"range": [0, 65535], "bands": None, "tiff_alpha": True}
+
 
 def migrate(checkpoint: Checkpoint) -> None:
     """Bring a loaded checkpoint to today's format, in place. No other code knows of older ones."""
@@ -186,7 +188,7 @@ def _from_format_1(checkpoint: Checkpoint) -> None:
     """wsseg 0.1 to format 2."""
     description = checkpoint["wsseg"]
     description["config"] = migrations.from_format_1(description["config"])
-    description |= {"pixels": {"legacy": True}, "image_side": None, "reduces_jpegs": False}
+    description |= {"pixels": dict(_FORMAT_1_PIXELS), "image_side": None, "reduces_jpegs": False}
     description["inference"] |= {"background": True, "tile": None, "sharpen": None}
     description["inference"] |= {"min_region": 0.0, "stretch": False}
 
@@ -195,6 +197,8 @@ def _from_format_2(checkpoint: Checkpoint) -> None:
     """wsseg 0.2 to format 3."""
     description = checkpoint["wsseg"]
     description |= {"presence": None, "findings": {}}
+    if description["pixels"] is None or description["pixels"].pop("legacy", False):  # begun in format 1
+        description["pixels"] = dict(_FORMAT_1_PIXELS)
     description["config"] = migrations.from_format_2(description["config"])
 
 

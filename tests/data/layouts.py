@@ -162,8 +162,7 @@ def imagefolder(root, plate):
     sizes = [[x0, y0, x1 - x0, y1 - y0] for x0, y0, x1, y1 in map(EXTENTS.get, plate.tags)]
     objects = {"bbox": sizes, "categories": [CLASSES.index(tag) for tag in plate.tags]}
     append(folder / "metadata.jsonl", json.dumps({"file_name": f"{plate.stem}.jpg", "objects": objects}))
-    card = "dataset_info:\n  features:\n  - dtype:\n      class_label:\n        names: [crack, hole]\n"
-    (root / "README.md").write_text(f"---\n{card}---\n")
+    (root / "classes.txt").write_text("\n".join(CLASSES))
 
 
 def flags_in_names(root, plate):
@@ -188,8 +187,8 @@ def run_lengths(root, plate):
     for value, name in enumerate(CLASSES, 1):
         edges = np.flatnonzero(np.diff((value == plate.mask.T).ravel(), prepend=False, append=False)) + 1
         edges[1::2] -= edges[::2]
-        row = f"{plate.stem}.jpg_{name},{' '.join(map(str, edges))},{plate.split}"
-        append(root / "tags.csv", row, header="ImageId_ClassId,EncodedPixels,split")
+        row = f"{plate.stem}.jpg,{name},{' '.join(map(str, edges))},{plate.split}"
+        append(root / "tags.csv", row, header="ImageId,ClassId,EncodedPixels,split")
 
 
 # Each writer, and what it gives beside tags and splits. Those in ONE_TAG cannot tell an image's second tag.

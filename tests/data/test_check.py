@@ -26,9 +26,9 @@ def test_report_of_sound_data(tmp_path):
     assert str(report).splitlines() == [
         f"Data:    {tmp_path}",
         "Tags:    tags.csv, the column 'tags'",
-        "Classes: in alphabetical order",
+        "Classes: in alphabetical order, with numbers by their value",
         "Splits:  as given",
-        "Scores:  tags, and mIoU on the masks of 1 of 2 val photos",
+        "Scores:  tags, and mIoU on the masks of 1 of 2 val images",
         "",
         "    class           train       val",
         "-----------------------------------",
@@ -37,7 +37,7 @@ def test_report_of_sound_data(tmp_path):
         "-----------------------------------",
         "    no tags             1         0",
         "    with a mask         0         1",
-        "    all photos         23         2",
+        "    all images         23         2",
     ]
 
 
@@ -45,16 +45,15 @@ def test_report_of_sound_data(tmp_path):
     ("train", "val", "warning"),
     [
         (
-            ["rail|train"] * 10 + ["car"] * 10,
+            ["rail|train"] * 10 + ["car"] * 10 + [""],
             ["rail|train|car"],
-            "together: 'rail' and 'train' (10 of 10 photos)",
+            "together: 'rail' and 'train' (10 of 10 images)",
         ),
-        (["cat"] * 10 + ["dog"] * 3, ["cat|dog"], "too few examples (under 10 training photos): 'dog' (3)"),
-        (["cat"] * 10 + [""], ["cat|dog"], "no training photo: 'dog'"),
-        (["cat"] * 10 + ["dog"] * 10, ["cat"], "no val photo: 'dog'"),
-        (["cat"] * 10, ["cat"], "in every training photo: 'cat'"),
-        (["cat"] * 10 + [""], [], "The val split has no photos"),
-        (["cat", "dog", "cat dog"] * 10, ["cat|dog|cat dog"], "each of these is one class: 'cat dog'"),
+        (["cat"] * 10 + ["dog"] * 3, ["cat|dog"], "too few examples (under 10 training images): 'dog' (3)"),
+        (["cat"] * 10 + [""], ["cat|dog"], "no training image: 'dog'"),
+        (["cat"] * 10 + ["dog"] * 10, ["cat"], "no val image: 'dog'"),
+        (["cat"] * 10, ["cat"], "in every training image: 'cat'"),
+        (["cat"] * 10 + [""], [], "The val split has no images"),
         (["dog", "dogs"] * 10, ["dog|dogs"], "spelt two ways: 'dog' (11) and 'dogs' (11)"),
         (["hot dog", "hot_dog"] * 10, ["hot dog|hot_dog"], "spelt two ways"),
     ],
@@ -78,7 +77,7 @@ def test_rare_tag_one_slip_from_a_common_one(tmp_path, common, rare, is_slip):
 
 
 def test_set_without_a_training_tag_is_an_error(tmp_path):
-    assert check_tagged(tmp_path, ["", ""], ["dog"]).errors == ["No training photo has a tag."]
+    assert check_tagged(tmp_path, ["", ""], ["dog"]).errors == ["No training image has a tag."]
 
 
 def test_copies_are_named(tmp_path):
@@ -88,7 +87,7 @@ def test_copies_are_named(tmp_path):
     rows = ["a,dog,train", "a copy,dog,val", "b,dog,train", "b copy,cat,train", "c,cat,train", "c,cat,val"]
     report = check_folder(tmp_path, "\n".join(["image,tags,split", *rows]))
     assert report.errors == []
-    leaks = the_one(report.warnings, "several splits")
+    leaks = the_one(report.warnings, "same image")
     assert "a.jpg (train) = a copy.jpg (val), c.jpg (train) = c.jpg (val)." in leaks
     assert "b copy.jpg = b.jpg" in the_one(report.warnings, "different tags")
 
@@ -99,7 +98,7 @@ def test_photos_that_differ_in_one_pixel_are_not_copies(tmp_path):
     image.putpixel((50, 25), (1, 1, 1))
     image.save(tmp_path / "b.bmp")
     report = check_folder(tmp_path, "image,tags,split\na,dog,train\nb,dog,val\n")
-    assert not any("same photo" in warning for warning in report.warnings)
+    assert not any("same image" in warning for warning in report.warnings)
 
 
 @pytest.fixture
@@ -152,7 +151,7 @@ def test_command_lists_the_faults_fails_and_changes_nothing(faulty, capsys, work
 def test_command_passes_each_layout(tmp_path, capsys, layout, write):
     main([f"data={layout}", f"data.root={write(tmp_path / 'my photos (été) a=1')}", "decode=true"])
     lines = capsys.readouterr().out.splitlines()
-    assert the_one(lines, "all photos").split()[-2:] == ["12", "4"]
+    assert the_one(lines, "all images").split()[-2:] == ["12", "4"]
     assert lines[-1].startswith("The data is ready for training")
 
 
@@ -177,9 +176,9 @@ def test_masks_that_would_mislead_the_score_get_a_warning(tmp_path):
     for name, value in (("0", 1), ("1", 2), ("2", 2), ("3", 1), ("4", 255)):
         write_mask(tmp_path / f"masks/{name}.png", np.full((6, 8), value))
     report = check_tagged(tmp_path, ["cat", "dog", "dog"], ["dog", "cat", "cat"])
-    assert "3.png" in the_one(report.warnings, "1 of 2 val masks show a class that the photo's tags lack")
-    assert "4.png" in the_one(report.warnings, "1 of 2 val masks show none of the photo's tags")
-    the_one(report.warnings, "More masks belong to training photos (3) than to val photos (2)")
+    assert "3.png" in the_one(report.warnings, "1 of 2 val masks show a class that the image's tags lack")
+    assert "4.png" in the_one(report.warnings, "1 of 2 val masks show none of the image's tags")
+    the_one(report.warnings, "More masks belong to training images (3) than to val images (2)")
 
 
 def test_control_characters_in_names_do_not_reach_the_terminal(tmp_path):

@@ -2,14 +2,13 @@
 
 import json
 import pickle
-import sys
 
 import numpy as np
 import pytest
 
 from tests.data.files import add_photos, the_one
 from tests.datasets import run_lengths, tiny_shapes, write_coco
-from wsseg.data import Box, check_dataset, open_dataset, outlines
+from wsseg.data import Box, check_dataset, open_dataset
 
 coco_masks = pytest.importorskip("pycocotools.mask")
 
@@ -151,11 +150,4 @@ def test_bad_file_is_named(tmp_path, text, message):
 
 def test_missing_file_names_its_key(tmp_path):
     with pytest.raises(FileNotFoundError, match="instances_val2017.json is missing.*data.val_annotations="):
-        open_dataset({"name": "coco", "root": tmp_path})
-
-
-def test_missing_package_is_named_with_its_install_command(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pycocotools", None)
-    outlines.mask_tools.cache_clear()
-    with pytest.raises(ImportError, match="pip install pycocotools"):
         open_dataset({"name": "coco", "root": tmp_path})

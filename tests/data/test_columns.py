@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.data.files import add_photos, names_in, open_folder, tags_by_photo, the_one
-from wsseg.data import PixelFormat, open_dataset
+from wsseg.data import open_dataset
 
 TAGS = {"a.jpg": {"dog"}, "b.jpg": {"cat", "dog"}, "c.jpg": set(), "d e.jpg": {"cat"}}
 CHOICES = '"{""choices"": [""cat"", ""dog""]}"'
@@ -34,7 +34,7 @@ TABLES = {
     "CheXpert": (
         "Path,Age,cat,dog\na.jpg,1,-1.0,1.0\nb.jpg,60,1.0,1.0\nc.jpg,35,,0.0\nd e.jpg,41,1.0,",
         {},
-        ["-1 (uncertain)", "'Age'"],
+        ["'Age'", "-1 (uncertain)"],
     ),
     "category and flags": (
         "image,category,cat,dog\na,x,0,1\nb,y,1,1\nc,x,0,0\nd e,x,1,0",
@@ -69,8 +69,8 @@ def test_table_gives_its_tags_and_names_what_it_passes_over(root, case):
     assert photo_set.faults.warnings == [the_one(photo_set.faults.warnings, word) for word in warnings]
 
 
-def open_table(root, settings, table="export.csv", pixels=None):
-    return open_dataset({"name": "folder", "root": root, "table": table, **settings}, pixels)
+def open_table(root, settings, table="export.csv"):
+    return open_dataset({"name": "folder", "root": root, "table": table, **settings})
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "parquet"])
@@ -122,17 +122,11 @@ def test_group_stays_on_one_side(tmp_path):
     the_one(photo_set.faults.warnings, "several splits, which flatters the score: b (train, val)")
 
 
-def test_a_run_of_the_first_release_keeps_its_split(root):
-    (root / "tags.csv").write_text("image,tags,set\na,dog,val\nb,dog,val\nc,,val\nd e,dog,train\n")
-    assert len(open_table(root, {}, None).split("val")) == 3
-    assert len(open_table(root, {}, None, PixelFormat.LEGACY).split("val")) == 1
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"columns": {"group": "ward"}}, "data.columns.group: .* no column 'ward'. It has 'image', 'tags'"),
-        ({"columns": {"label": "tags"}}, "data.columns has the keys"),
+        ({"columns": {"label": "tags"}}, "Unknown key 'data.columns.label'"),
         ({"table": "gone.csv"}, "data.table: gone.csv does not exist"),
         ({"missing": "yes"}, "data.missing must be error or skip"),
     ],
@@ -145,7 +139,8 @@ def test_wrong_key_is_named(root, settings, message):
 
 def test_tags_that_a_program_joined_with_spaces_are_parted(root):
     table = "image,tags\na,haze primary\nb,clear primary water\nc,clear primary\nd e,cloudy\n"
-    assert open_folder(root, table).classes == ("clear", "cloudy", "haze", "primary", "water")
+    the_one(open_folder(root, table).faults.warnings, "data.tag_separator=space")
+    assert open_folder(root, tag_separator="space").classes == ("clear", "cloudy", "haze", "primary", "water")
 
 
 def test_label_studio_s_annotator_is_no_class(root):

@@ -62,22 +62,24 @@ def test_name_as_written_finds_its_photo(tmp_path, written):
     ("photos", "rows", "message"),
     [
         (["a/1.jpg", "b/1.jpg"], ["1.jpg"], "row 2: '1.jpg' could be any of a/1.jpg, b/1.jpg"),
-        (["b/1.jpg"], ["b/1.jpg", "1.jpg"], "row 3: the photo '1.jpg' is missing"),
-        (["b/1.jpg"], ["b/1", "./1.jpg"], "row 3: the photo './1.jpg' is missing"),
-        (["b/1.jpg"], ["a/1.jpg"], "row 2: the photo 'a/1.jpg' is missing"),
-        (["1.jpg"], ["/old/a/1.jpg", "/old/1.jpg"], "row 2: the photo '/old/a/1.jpg' is missing"),
+        (["b/1.jpg"], ["b/1.jpg", "1.jpg"], "row 3: the image '1.jpg' is missing"),
+        (["b/1.jpg"], ["b/1", "./1.jpg"], "row 3: the image './1.jpg' is missing"),
+        (["b/1.jpg"], ["a/1.jpg"], "row 2: the image 'a/1.jpg' is missing"),
+        (["1.jpg"], ["/old/a/1.jpg", "/old/1.jpg"], "row 2: the image '/old/a/1.jpg' is missing"),
         (["1.png"], ["1.jpg"], "Did you mean 1.png?"),
-        (["1.jpg", "masks/2.png"], ["masks/2.png"], "in a folder, that is not read for photos"),
+        (["1.jpg", "masks/2.png"], ["masks/2.png"], "in a folder, that is not read for images"),
     ],
 )
 def test_row_never_tags_another_photo(tmp_path, photos, rows, message):
-    add_photos(tmp_path, *photos)
-    the_one(open_folder(tmp_path, table_of(rows)).faults.errors, message)
+    add_photos(tmp_path, *photos, "z.jpg")
+    the_one(open_folder(tmp_path, table_of([*rows, "z.jpg"])).faults.errors, message)
 
 
 def test_table_of_another_folder_gives_one_message(tmp_path):
     add_photos(tmp_path, "a.jpg")
-    with pytest.raises(FileNotFoundError, match="No row .* Row 2 has '0.jpg', .* names like 'a.jpg'"):
+    with pytest.raises(
+        FileNotFoundError, match="None of the 500 rows .* first has '0.jpg', .* names like 'a.jpg'"
+    ):
         open_folder(tmp_path, table_of(f"{number}.jpg" for number in range(500)))
 
 
@@ -131,9 +133,9 @@ def test_system_files_link_loops_and_our_own_results_are_passed_over(tmp_path):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ([], "holds no photos"),
-        (["tags.csv"], "holds tags.csv but no photos"),
-        (["a.jpg"], "no tags.csv, and no folder of photos for each class"),
+        ([], "holds no images"),
+        (["tags.csv"], "holds tags.csv but no images"),
+        (["a.jpg"], "no tags.csv, and no folder of images for each class"),
         (["a.jpg", "labels.csv"], "If labels.csv holds the tags, save it as tags.csv"),
         (["May/a.jpg", "tags.xlsx"], "has tags.xlsx but no tags.csv"),
         (["pets/a.jpg", "pets/tags.csv"], "Did you mean data.root="),
@@ -156,7 +158,7 @@ def test_wrong_layout_is_named(tmp_path, files, message):
         ({"name": "folder", "root": "nowhere"}, "nowhere does not exist"),
         ({"name": "folder", "root": __file__}, "is a file"),
         ({"name": "folder", "root": ".", "val_fraction": 15}, "data.val_fraction must be"),
-        ({"name": "folder", "size": 3}, "data=folder has no key data.size"),
+        ({"name": "folder", "size": 3}, "Unknown key 'data.size'"),
         ({"name": "yolo"}, "choose from shapes, voc, coco, folder"),
     ],
 )
@@ -225,10 +227,10 @@ def test_masks_that_fit_no_one_photo_are_named(tmp_path):
     for name in ("1.png", "2.png", "dog/2.png", "9.png"):
         write_mask(tmp_path / "masks" / name, np.zeros((6, 8)))
     report = check_folder(tmp_path)
-    the_one(report.errors, "'1.png' could be any of cat/1.png, dog/1.png")
+    the_one(report.errors, "'1' could be any of cat/1.jpg, dog/1.jpg")
     the_one(report.errors, "dog/2.jpg has several masks")
     the_one(report.errors, "3.jpg: a mask must be a PNG")
-    assert "9.png" in the_one(report.warnings, "match no photo")
+    assert "9.png" in the_one(report.warnings, "match no image")
 
 
 @pytest.mark.parametrize(("level", "on_untagged"), [(255, 0), (1, 255)])

@@ -33,6 +33,10 @@ def write(root, layout):
     return {plate.stem: plate for plate in written}
 
 
+def open_layout(root, layout):
+    return open_folder(root, format="names" if layout is layouts.flags_in_names else "auto")
+
+
 def stem_of(record):
     return Path(record.name).stem.partition("-")[0]
 
@@ -40,7 +44,7 @@ def stem_of(record):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layout_is_read_whole(tmp_path, layout):
     written = write(tmp_path, layout)
-    photo_set = open_folder(tmp_path)
+    photo_set = open_layout(tmp_path, layout)
     assert photo_set.classes == CLASSES
     assert {
         stem_of(record): (tuple(CLASSES[tag] for tag in record.tags), split)
@@ -68,7 +72,7 @@ def test_layout_is_read_whole(tmp_path, layout):
 
 
 STRAYS = ["notes.docx", "extra/depth.npy", "train/scan.nii.gz", "labels/lost.txt", "sizes.csv", "README.txt"]
-STRAYS += ["preview.jpg", "misc/shot.jpg", "masks/orphan.png", "train/lone_mask.png", "overlays/seen.jpg"]
+STRAYS += ["preview.jpg", "misc/shot.jpg", "masks/orphan.png", "train/lone_mask.png", "notes/seen.md"]
 STRAYS += ["scores/pictures/worst.jpg", "guess/masks/guessed.png", "test/blind.jpg", "val/clip.mp4"]
 
 
@@ -91,7 +95,7 @@ def test_no_file_is_left_unaccounted_for(tmp_path, seed):
 
     def read():
         try:
-            photo_set = open_folder(tmp_path)
+            photo_set = open_layout(tmp_path, layout)
         except (ValueError, OSError) as error:
             return str(error), [], ()
         records = [r for split in photo_set.split_names for r in photo_set.split_with_faults(split).records]
@@ -122,7 +126,7 @@ def test_mvtec_s_defects_are_shared_out_so_that_there_is_something_to_learn(tmp_
     for root in (tmp_path, tmp_path / "tile"):
         report = check_folder(root)
         assert (report.classes, report.errors) == (CLASSES, [])
-        assert (report.counts["train"].per_class, report.counts["val"]) == ([2, 2], (2, 0, 2, [1, 1]))
+        assert (report.counts["train"].per_class, report.counts["val"]) == ([2, 2], (3, 1, 3, [1, 1]))
         the_one(report.warnings, "shared out")
     add_photos(tmp_path, "wood/train/good/1.png", "wood/test/knot/1.png")
     with pytest.raises(ValueError, match="several data sets.*tile, wood.*data.root="):
@@ -140,7 +144,7 @@ def test_good_is_a_class_until_the_key_says_otherwise(tmp_path):
     add_photos(tmp_path, "crack/1.jpg", "Good/2.jpg")
     photo_set = open_folder(tmp_path)
     assert photo_set.classes == ("crack", "Good")
-    the_one(photo_set.faults.warnings, "data.negative_tags=['Good']")
+    the_one(check_dataset(photo_set).warnings, "data.negative_tags=['Good']")
     photo_set = open_folder(tmp_path, negative_tags=["good", "fine"])
     assert tags_by_photo(photo_set) == {"crack/1.jpg": {"crack"}, "Good/2.jpg": set()}
     assert photo_set.faults.warnings == ["data.negative_tags: no image has the tag 'fine'."]

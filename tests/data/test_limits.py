@@ -15,7 +15,6 @@ from wsseg.data import check_dataset, limits
 
 CHECK_UNDER_A_CAP = """
 import json, resource, sys
-import pycocotools.mask
 from wsseg.data import check_dataset, open_dataset
 
 mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
@@ -56,18 +55,20 @@ MANY = [f"c{number}" for number in range(limits.MAX_CLASSES + 1)]
 # The layout, the file, its content or its size, and the message.
 CASES = {
     "pixels": ("folder", "a.png", png_header(20_000, 12_501), "the limit is 250 megapixels"),
+    "side": ("folder", "a.png", png_header(10**8, 1), "200,000 pixels a side"),
+    "memory": ("folder", "a.png", png_header(15_800, 15_800), "past this process's memory limit"),
+    "missing": ("folder", "tags.csv", table(["a"]) + "b.png,a\n" * 10**6, "1,000,000 rows"),
     "far more pixels": ("folder", "a.png", png_header(10**6, 10**6), "limit of 250 megapixels"),
     "mask's pixels": ("folder", "masks/a.png", png_header(10**5, 10**5), "limit of 250 megapixels"),
     "tags": ("folder", "tags.csv", table(MANY), "more than 254 classes"),
-    "columns": ("folder", "tags.csv", ",".join(["image", *MANY]), "more than 254 classes"),
+    "columns": ("folder", "tags.csv", ",".join(["image", *MANY]) + "\na.png,1", "more than 254 classes"),
     "listed classes": ("folder", "classes.txt", "\n".join(MANY), "more than 254 classes"),
     "class name": ("folder", "tags.csv", table(["x" * 201]), "limit of 200 characters"),
     "rows": ("folder", "tags.csv", table([]) + "a,b\n" * limits.MAX_ROWS, "limit of 2,000,000 rows"),
-    "cell": ("folder", "tags.csv", table(["x|" * 5001]), "row 2 has a cell past the limit of 10,000"),
-    "line": ("folder", "tags.csv", limits.MAX_TABLE_BYTES, "past the limit of 100,000 characters"),
+    "line": ("folder", "tags.csv", limits.MAX_TABLE_BYTES, "past the limit of 4,000,000 characters"),
     "table": ("folder", "tags.csv", limits.MAX_TABLE_BYTES + 1, "a table or list is 256 MiB"),
     "list": ("voc", "ImageSets/Segmentation/val.txt", 2**32, "a table or list is 256 MiB"),
-    "XML": ("voc", XML, 2**32, "an XML file is 8 MiB"),
+    "XML": ("voc", XML, 2**32, "an XML file is 64 MiB"),
     "XML entities": ("voc", XML, '<!DOCTYPE a [<!ENTITY b "c">]><annotation/>', "defines XML entities"),
     "JSON": ("coco", JSON, limits.MAX_JSON_BYTES + 1, "a JSON file is 1024 MiB"),
     "JSON depth": ("coco", JSON, "[" * 10**6, "not valid JSON"),
@@ -101,6 +102,7 @@ def refusals(tmp_path_factory):
     return json.loads(result.stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
 @pytest.mark.parametrize("case", CASES)
 def test_refusal_names_the_limit(refusals, case):

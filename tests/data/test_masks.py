@@ -90,7 +90,7 @@ def test_written_mask_is_a_palette_png_of_its_values(tmp_path):
         (Image.new("RGB", (4, 3), (10, 200, 30)), r"unknown colour \(10, 200, 30\)"),
         (Image.new("L", (4, 3), 4), "holds the value 4, but .* 1 to 3"),
         (Image.new("I;16", (4, 3), 257), "holds the value 257"),
-        (Image.new("L", (3, 4)), "is 3x4, but the upright photo is 4x3"),
+        (Image.new("L", (3, 4)), "is 3x4, but the upright image is 4x3"),
     ],
 )
 def test_bad_mask_is_named(image, message):

@@ -9,7 +9,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from tests.data.files import add_photos
 from wsseg.data import find_photos, photo_from_pil, photo_size, read_photo
-from wsseg.data.photos import verify_photo
+from wsseg.data.images import verify_image
 from wsseg.training.canvas import PADDING_COLOUR, letterbox
 
 ORANGE = (204, 102, 51)
@@ -51,7 +51,7 @@ def test_mode_keeps_its_brightness(tmp_path, name, image, colour):
     assert (
         photo.shape
         == (3, image.height, image.width)
-        == (3, *verify_photo(tmp_path / name, decode=False).size)
+        == (3, *verify_image(tmp_path / name, decode=False).size)
     )
     assert np.abs(pixels(tmp_path / name) - np.array(colour)).max() <= 3
     assert np.abs(photo_from_pil(image).permute(1, 2, 0).numpy() - np.array(colour)).max() <= 3
@@ -71,8 +71,8 @@ def test_photo_is_turned_upright(tmp_path, suffix, orientation):
     assert np.array_equal(pixels(path), expected)
     assert (
         photo_size(path)
-        == verify_photo(path, False).size
-        == verify_photo(path, True).size
+        == verify_image(path, decode=False).size
+        == verify_image(path, decode=True).size
         == expected.shape[:2]
     )
 
@@ -85,7 +85,7 @@ def test_truncated_photo_is_found_without_being_asked_to_decode(tmp_path, suffix
     add_photos(tmp_path, path.name, size=(64, 48))
     path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
     with pytest.raises(ValueError, match=path.name):
-        verify_photo(path, decode=False)
+        verify_image(path, decode=False)
     with pytest.raises(ValueError, match=path.name):
         read_photo(path)
 
@@ -93,20 +93,20 @@ def test_truncated_photo_is_found_without_being_asked_to_decode(tmp_path, suffix
 def test_phone_photo_with_a_second_frame_and_a_trailer_is_sound(tmp_path):
     FLAT.save(tmp_path / "a.jpg", "MPO", save_all=True, append_images=[FLAT])
     (tmp_path / "a.jpg").write_bytes((tmp_path / "a.jpg").read_bytes() + b"SEFT")
-    assert verify_photo(tmp_path / "a.jpg", decode=False)[:3] == ((6, 8), 3, 1)
+    assert verify_image(tmp_path / "a.jpg", decode=False)[:3] == ((6, 8), 3, 1)
 
 
 def test_download_that_left_zeros_is_found(tmp_path):
     add_photos(tmp_path, "a.jpg", size=(64, 48))
     (tmp_path / "a.jpg").write_bytes((tmp_path / "a.jpg").read_bytes()[:1000].ljust(50_000, b"\0"))
     with pytest.raises(ValueError, match="a.jpg .* truncated"):
-        verify_photo(tmp_path / "a.jpg", decode=False)
+        verify_image(tmp_path / "a.jpg", decode=False)
 
 
 def test_video_appended_by_a_phone_and_a_wrong_suffix_do_no_harm(tmp_path):
     add_photos(tmp_path, "a.jpg", size=(64, 48))
     (tmp_path / "b.png").write_bytes((tmp_path / "a.jpg").read_bytes() + b"ftypmp42" * 100)
-    assert verify_photo(tmp_path / "b.png", decode=False).size == (48, 64)
+    assert verify_image(tmp_path / "b.png", decode=False).size == (48, 64)
     assert np.array_equal(pixels(tmp_path / "b.png"), pixels(tmp_path / "a.jpg"))
 
 
@@ -128,7 +128,7 @@ def test_unreadable_file_is_named(tmp_path, name, content, message):
 def test_values_with_no_known_white_are_refused(tmp_path):
     Image.new("F", (4, 4), 700.0).save(tmp_path / "depth.tif")
     with pytest.raises(ValueError, match="depth.tif.*outside 0 to 1"):
-        verify_photo(tmp_path / "depth.tif", decode=False)
+        verify_image(tmp_path / "depth.tif", decode=False)
 
 
 @pytest.mark.parametrize(("size", "covered"), [((1, 1), (16, 16)), ((5, 100), (1, 16)), ((64, 32), (16, 8))])

@@ -10,8 +10,15 @@ import tifffile
 from PIL import Image, ImageOps
 
 from tests.data.files import ROUNDS, damaged, open_folder, the_one
-from wsseg.data import PixelFormat, check_dataset, find_photos, open_dataset, photo_size, read_photo
-from wsseg.data.photos import photo_from_array
+from wsseg.data import (
+    PixelFormat,
+    check_dataset,
+    find_photos,
+    open_dataset,
+    photo_from_array,
+    photo_size,
+    read_photo,
+)
 
 GREY = np.linspace(20, 240, 20 * 24).astype(np.uint8).reshape(20, 24)
 RGB = np.dstack([GREY, GREY[::-1], GREY[:, ::-1]])
@@ -98,15 +105,15 @@ def test_range_is_in_the_modality_s_units_and_leaves_out_missing_data(tmp_path):
 def test_checkpoint_s_format_replaces_the_measured_one(tmp_path):
     assert one_image(tmp_path, png(TWELVE_BITS[..., 0])).pixels == PixelFormat((0, 4095))
     settings = {"name": "folder", "root": tmp_path}
-    for stored, brightest in ((None, 15), (PixelFormat((0, 8190)).as_dict(), 120)):
-        photo_set = open_dataset(settings, PixelFormat.from_dict(stored))
+    for stored, brightest in ((PixelFormat((0, 65535)), 15), (PixelFormat((0, 8190)), 120)):
+        photo_set = open_dataset(settings, PixelFormat.from_dict(stored.as_dict()))
         assert photo_set.split("train")[0].read_photo().max() == brightest
-    assert open_dataset(settings | {"range": [0, 9]}, PixelFormat.LEGACY).pixels == PixelFormat((0, 9))
+    assert open_dataset(settings | {"range": [0, 9]}, stored).pixels == PixelFormat((0, 9))
 
 
-def test_legacy_format_lays_a_fourth_band_over_white(tmp_path):
+def test_a_tiff_s_alpha_is_laid_over_white_only_on_request(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", np.dstack([RGB, 0 * GREY]), photometric="rgb", extrasamples=[2])
-    assert read_photo(tmp_path / "a.tif", PixelFormat.LEGACY).min() == 255
+    assert read_photo(tmp_path / "a.tif", PixelFormat(tiff_alpha=True)).min() == 255
     with pytest.warns(UserWarning, match="a.tif has 4 bands.*data.bands"):
         assert np.array_equal(levels(read_photo(tmp_path / "a.tif")), RGB)
 
@@ -159,9 +166,9 @@ def test_wrong_setting_is_named(tmp_path, settings):
 @pytest.mark.parametrize(
     ("kind", "settings", "warning"),
     [
-        (tiff(np.dstack([RGB, GREY]), photometric="rgb"), {}, "a.tif: 4 bands"),
-        (tiff(np.stack([GREY, GREY])), {}, "a.tif: 2 pages"),
-        (dicom(np.stack([GREY, GREY])), {}, "a.dcm: 2 pages"),
+        (tiff(np.dstack([RGB, GREY]), photometric="rgb"), {}, "a.tif has 4 bands"),
+        (tiff(np.stack([GREY, GREY])), {}, "a.tif has 2 pages"),
+        (dicom(np.stack([GREY, GREY])), {}, "a.dcm has 2 pages"),
         (png(np.dstack([RGB, GREY])), {}, "taken for transparency"),
         (png(TWELVE_BITS), {"range": [5000, 9000]}, "mostly clipped"),
         (png(GREY), {"range": [0, 99]}, "data.range has no effect"),

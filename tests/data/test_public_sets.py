@@ -11,10 +11,9 @@ from tests.data.files import add_photos, check_folder, names_in, open_folder, ta
 from tests.data.layouts import CLASSES, Plate, append, plates, save
 from tests.datasets import write_coco, write_voc
 from wsseg.cli import evaluate
-from wsseg.data import PixelFormat, check_dataset, open_dataset, read_photo
+from wsseg.data import PixelFormat, check_dataset, open_dataset, read_photo, sampled_pixel_warnings
 from wsseg.data.masks import write_prediction
-from wsseg.data.pixel_check import sampled_pixel_warnings
-from wsseg.inference.photo_files import list_photos
+from wsseg.inference.image_files import list_images
 
 
 @pytest.mark.parametrize(
@@ -38,7 +37,7 @@ def test_classes_may_hold_a_split_s_word(tmp_path):
 
 
 def test_a_share_of_a_lone_training_folder_is_held_out(tmp_path):
-    add_photos(tmp_path, "train/crack/1.jpg", "train/hole/2.jpg", "test/3.jpg")
+    add_photos(tmp_path, "train/crack/1.jpg", "train/crack/2.jpg", "test/3.jpg")
     assert len(open_folder(tmp_path).split("val")) == 1
 
 
@@ -47,7 +46,7 @@ def test_a_share_of_a_lone_training_folder_is_held_out(tmp_path):
 )
 def test_a_class_that_reads_as_nothing_names_the_key(tmp_path, name):
     add_photos(tmp_path, f"{name}/1.jpg", "notch/2.jpg", "nose/3.jpg")
-    the_one(open_folder(tmp_path).faults.warnings, f"data.negative_tags=[{name!r}]")
+    the_one(check_folder(tmp_path).warnings, f"data.negative_tags=[{name!r}]")
 
 
 @pytest.mark.parametrize(
@@ -135,7 +134,7 @@ def test_two_tone_masks_show_the_one_tag_and_two_tags_are_flagged(tmp_path, mask
 
 def test_white_on_an_untagged_image_is_named(tmp_path):
     write_scored_set(tmp_path / "set", lambda _: Plate("", CLASSES, "").white)
-    assert "p3.png" in the_one(check_folder(tmp_path / "set").warnings, "white on a photo with no tag")
+    assert "p3.png" in the_one(check_folder(tmp_path / "set").warnings, "white on an image with no tag")
 
 
 def test_predicted_masks_are_known_wherever_they_are_moved(tmp_path, capsys):
@@ -219,7 +218,7 @@ def test_the_parts_of_a_mask_are_joined_and_not_predicted(tmp_path, image, parts
     for plate in written:
         assert np.array_equal(masks.get(plate.stem, masks.get(f"{plate.stem}_img")), plate.mask)
     with pytest.warns(UserWarning, match="masks of other images"):
-        listed = {file.name for file in list_photos(tmp_path)}
+        listed = {file.name for file in list_images(tmp_path)}
     assert listed == {image.format(plate.folder(), plate.stem) for plate in written}
 
 
@@ -252,10 +251,10 @@ def test_folders_with_blank_and_drawn_masks_are_parts_and_no_classes(tmp_path):
     for number, plate in enumerate(plates()):
         save(tmp_path / f"kos{number // 3}/{plate.stem}.jpg", plate.photo)
         save(tmp_path / f"kos{number // 3}/{plate.stem}_label.bmp", plate.white)
-    photo_set = open_folder(tmp_path)
+    the_one(check_folder(tmp_path).errors, "data.format=masks")
+    photo_set = open_folder(tmp_path, format="masks", group_by="^[^/]+")
     assert photo_set.classes == ("object",) and len(photo_set.split("val")) == 3
     assert len({name.partition("/")[0] for name in names_in(photo_set, "val")}) == 1
-    the_one(photo_set.faults.warnings, "classes.txt")
 
 
 def test_a_mask_is_never_cut_to_its_first_page(tmp_path):
@@ -268,6 +267,9 @@ def test_a_mask_is_never_cut_to_its_first_page(tmp_path):
 def test_runs_may_count_from_the_run_before(tmp_path):
     add_photos(tmp_path, "a.png")
     [record] = open_folder(tmp_path, "ImageId, EncodedPixels\na, 7 2 4 2 4 1\n").split("train")
+    with pytest.raises(ValueError, match="data.relative_runs=true"):
+        record.read_mask()
+    [record] = open_folder(tmp_path, relative_runs=True).split("train")
     assert np.flatnonzero(record.read_mask().T).tolist() == [7, 8, 13, 14, 19]
 
 
@@ -312,7 +314,7 @@ def test_what_is_lost_on_the_way_to_a_trained_model_is_named(tmp_path):
         read_photo(tmp_path / "b.png")
     append(tmp_path / "c.jp2", "")
     with pytest.warns(UserWarning, match="passed over: c.jp2"):
-        assert len(list_photos(tmp_path)) == 2
+        assert len(list_images(tmp_path)) == 2
 
 
 def test_predictions_that_are_mostly_white_are_not_empty(tmp_path):

@@ -2,22 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from wsseg.cli.command import Command, Job, import_quickly
+from wsseg.cli.command import Command, Job
 from wsseg.config.command import CommandSettings, Values, section, with_reader
 from wsseg.config.data import DATA_SETTINGS
+from wsseg.config.fields import PositiveCount
+from wsseg.files import output_folder
 
 ABOUT = """Say how the data is read, count each class and split, and list every fault and unread file.
 
 examples:
-  wsseg-check data=folder data.root=photos
-  wsseg-check data=folder data.root=photos decode=true
-  wsseg-check data=folder data.root=scans data.table=labels.csv "data.negative_tags=[No Finding]"
-  wsseg-check data=folder data.root=photos data.train_masks=cvat.zip
+  wsseg-check data.root=photos
+  wsseg-check data.root=photos decode=true
+  wsseg-check data.root=scans data.table=labels.csv "data.negative_tags=[No Finding]"
+  wsseg-check data.root=photos data.train_masks=cvat.zip draw=look
   wsseg-check data=voc data.root=VOCdevkit
   wsseg-check data=coco data.root=coco
 
-For data=folder, data.root holds an export of YOLO, Roboflow, CVAT or Hugging Face, a set like MVTec AD,
+With no other data=, data.root holds an export of YOLO, Roboflow, CVAT or Hugging Face, a set like MVTec AD,
 one folder for each class, or images with a tags.csv:
   image,tags
   garden/001.jpg,"cat,dog"
@@ -31,14 +34,26 @@ class CheckSettings(CommandSettings):
     """The data set, as `wsseg-train` takes it."""
     decode: bool = False
     """Also decode every image in full, which finds damage in the middle of a file but is slower."""
+    draw: str | None = None
+    """A folder to draw the labels into, over their images: those to learn from, and those to score against.
+    It replaces the pictures that an earlier check drew there."""
+    draw_count: PositiveCount = 50
+    """The most pictures of each of the two kinds."""
 
 
 def _run(job: Job[CheckSettings]) -> None:
-    import_quickly("wsseg.data")
     from wsseg.data import check_dataset, open_dataset
+    from wsseg.data.check.pictures import PICTURES, draw_labels
 
-    report = check_dataset(open_dataset(with_reader(job.settings.data)), decode=job.settings.decode)
+    settings = job.settings
+    images = open_dataset(with_reader(settings.data))
+    report = check_dataset(images, decode=settings.decode)
     print(report, end="\n\n", flush=True)
+    if settings.draw is not None:
+        patterns = [f"{name}/**/*.jpg" for name in PICTURES]
+        with output_folder(Path(settings.draw).expanduser(), "check", patterns, overwrite=True) as folder:
+            count = draw_labels(images, folder.work, settings.draw_count)
+        print(f"Drew the labels of {count:,} images in {folder.path}.")
     if report.errors:
         raise ValueError(
             f"The data is not ready for training: fix the {_counted(report.errors, 'error')} above."

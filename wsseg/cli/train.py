@@ -143,6 +143,7 @@ def _train(job: Job[TrainSettings]) -> tuple[Path, float | None, Values]:
         requested=merged(requested_config(source), requested) if source else requested,
         hardware=hardware,
         data=TaggedDataModule(data.images, seed=config["seed"], **config["data"]),
+        images=data.images,
         fingerprints=data.fingerprints,
         part=functools.partial(build_part, config),
         to_yaml=to_yaml,
@@ -178,8 +179,12 @@ def _load_libraries_and_data(config: Values, checkpoint: Path | None) -> tuple[_
         saved = read_resumed(checkpoint)
         return _check_data(config["data"], saved), saved["wsseg"]
 
+    settings = config["data"]
+    if settings["name"] == "folder" and not settings["split_from"]:  # Val must be new to that model too.
+        settings = settings | {"split_from": config["init"] or config["teacher"]}
+
     if "lightning" in sys.modules or not CAN_FORK or available_cores() == 1:
-        data = _check_data(config["data"], None)
+        data = _check_data(settings, None)
         _load_libraries(config)
         return data, None
 
@@ -188,7 +193,7 @@ def _load_libraries_and_data(config: Values, checkpoint: Path | None) -> tuple[_
         return pickle.dumps(_check_data(settings, None))
 
     with Workers(1, forked=[check]) as process:
-        checked = process.submit(check, config["data"])
+        checked = process.submit(check, settings)
         _load_libraries(config)
         with showing_progress(False):  # The other process shows it.
             return pickle.loads(checked.result()), None
@@ -207,11 +212,13 @@ def _load_libraries(config: Values) -> None:
 
 def _check_data(settings: Mapping[str, Any], resumed: Mapping[str, Any] | None) -> _Data:
     with showing_progress(is_first_rank()):
-        from wsseg.data import PixelFormat, check_dataset, open_dataset
+        from wsseg.data import PixelFormat, RunSplit, check_dataset, open_dataset
 
-        images = open_dataset(
-            settings, PixelFormat.from_dict(resumed["wsseg"]["pixels"]) if resumed else None
-        )
+        if resumed:
+            pixels = PixelFormat.from_dict(resumed["wsseg"]["pixels"])
+            images = open_dataset(settings, pixels, RunSplit.from_checkpoint(resumed))
+        else:
+            images = open_dataset(settings)
         report = check_dataset(images, _SPLITS)
         report.raise_for_errors()
         return _Data(

@@ -136,6 +136,8 @@ class FolderData(FileData):
     semicolons, bars and line breaks do."""
     missing: Literal["error", "skip"] = "error"
     """What to do with a row whose image is missing."""
+    relative_runs: bool = False
+    """True: in an `EncodedPixels` column, each start counts from the end of the run before."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -177,9 +177,6 @@ def with_defaults(config: Mapping[str, Any]) -> Values:
     own = TrainSettings().as_dict()
     config = {key: value for key, value in (own | dict(config)).items() if key not in LAUNCH_KEYS}
     data = data_settings(with_reader(config["data"])).as_dict()
-    # Until the readers take these:
-    data = {key: data[key] for key in data if key not in ("format", "group_by", "split_from", "tiff_alpha")}
-    data["background"] = data["background"] is not False
     return config | {
         "checkpoint": own["checkpoint"] | config["checkpoint"],
         "data": data | {"num_workers": None} if data["num_workers"] == "auto" else data,

@@ -4,11 +4,27 @@
 """
 
 # ruff: noqa: F401
-from wsseg.data.check import check_dataset, predicted_truth
-from wsseg.data.classes import ClassList, printable
-from wsseg.data.files import fold, walk
+from wsseg.data.check import check_dataset
+from wsseg.data.check.files import predicted_truth
+from wsseg.data.check.pixels import sampled_pixel_warnings
+from wsseg.data.check.report import Report
+from wsseg.data.classes import ClassList
+from wsseg.data.dataset import PhotoSet
+from wsseg.data.faults import printable, some_of, summary
+from wsseg.data.files import file_digest, fold, walk
+from wsseg.data.formats.pairing import masks_among
+from wsseg.data.images import (
+    Decoded,
+    find_photos,
+    is_photo,
+    photo_from_array,
+    photo_from_pil,
+    photo_size,
+    read_image,
+    read_photo,
+    read_quietly,
+)
 from wsseg.data.limits import MAX_CLASSES
-from wsseg.data.listing import summary
 from wsseg.data.mask_files import MaskFile, with_white_unless_numbered
 from wsseg.data.masks import (
     IGNORED,
@@ -20,14 +36,10 @@ from wsseg.data.masks import (
     write_mask,
     write_prediction,
 )
-from wsseg.data.pairing import masks_among
-from wsseg.data.photo_set import PhotoSet
-from wsseg.data.photos import find_photos, is_photo, photo_from_array, photo_from_pil, photo_size, read_photo
-from wsseg.data.pixel_check import sampled_pixel_warnings
 from wsseg.data.pixels import PixelFormat
 from wsseg.data.readers import open_dataset
-from wsseg.data.records import Box, FileRecord, Labels, Point, Record, Split, some_of
-from wsseg.data.report import Report
+from wsseg.data.records import Box, FileRecord, Labels, Point, Record, Split
+from wsseg.data.run_split import RunSplit
 
 __all__ = [
     "IGNORED",
@@ -37,6 +49,7 @@ __all__ = [
     "PixelFormat",
     "Record",
     "Report",
+    "RunSplit",
     "check_dataset",
     "find_photos",
     "mask_names",

@@ -1,69 +1,57 @@
 """What each column of a table of tags is for."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import islice
 from pathlib import Path
-from posixpath import splitext
 
-from wsseg.data.classes import ClassList, class_key, is_class
-from wsseg.data.folder_names import SPLIT_NAMES
+from wsseg.config.data import Columns
+from wsseg.data.classes import class_key, is_class
+from wsseg.data.faults import some_of
+from wsseg.data.files import texts
 from wsseg.data.masks import MASK_SUFFIXES
-from wsseg.data.records import some_of
-from wsseg.data.sheet import (
-    ANNOTATION_HEADING,
-    IMAGE_HEADINGS,
-    RUN_LENGTH_HEADING,
-    Sheet,
-    heading,
-    open_sheet,
-)
+from wsseg.data.names import SPLIT_NAMES
+from wsseg.data.sheets import ANNOTATION_HEADING, IMAGE_HEADINGS, Sheet, heading, open_sheet
 
 UNCERTAIN = -1
-_TAG_HEADINGS = (
-    *("tags", "tag", "tag(s)", "labels", "label", "classes", "class", "categories", "category"),
-    *("findinglabels", "labelname", "classname", "classid", "choice", "choices", "objects"),
-)
-_NUMBERED_TAG_HEADING = re.compile(r"(tags?|label)\d+")
-_SPLIT_HEADINGS = ("split", "subset")
-# These are the split only if they hold its words.
-_OTHER_SPLIT_HEADINGS = (
-    "set",
-    "dataset",
-    "partition",
-    "phase",
-    "usage",
-    "fold",
-    "stage",
-    "mode",
-    "traintest",
-)
-_SPLIT_FLAGS = {"isvalid": ("train", "val"), "isval": ("train", "val"), "istrain": ("val", "train")}
-_IMAGE_AND_TAG_HEADINGS = ("imageidclassid", "imagelabel")  # as in `a.jpg_3`
-_MASK_HEADING = re.compile(r"(mask|segmentation|annotation|label)(path|file|filename)|mask")
-_BOOKKEEPING_HEADING = re.compile(
-    r"|#|id|imageid|index|no\.?|row|unnamed:\d+|notes?|comments?|width|height"
-    r"|annotator|annotationid|leadtime|createdat|updatedat"  # Label Studio's
-)
+# How R, pandas, spreadsheets and databases write an empty cell.
+MISSING_MARKS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
 _FLAG_WORDS = {
     **dict.fromkeys(("true", "yes", "y", "x", "✓", "✔"), 1),
     **dict.fromkeys(("false", "no", "n"), 0),
 }
-_SURVEYED_ROWS = 5000
 
-
-@dataclass(frozen=True)
-class TableOptions:
-    """The keys of `data=folder` that bear on a table."""
-
-    columns: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by role, the headings that are given
-    listed: ClassList | None = None
-    negatives: frozenset[str] = frozenset()
-    separator: str | None = None
-    legacy: bool = False  # A run of wsseg 0.1 must find the splits and classes that it began with.
-    numbered: Mapping[str, str] = field(default_factory=dict)  # the names of classes given as numbers
+# Headings, as `heading` spells them. Each list is in order of preference.
+_TAGS = (
+    *("tags", "tag", "tag(s)", "labels", "label", "classes", "class", "categories", "category"),
+    *("findinglabels", "labelname", "classname", "classid", "choice", "choices", "objects"),
+)
+_NUMBERED_TAGS = re.compile(r"(tags?|label)\d+")
+_SPLITS = ("split", "subset")
+_MAYBE_SPLITS = ("set", "dataset", "partition", "phase", "usage", "fold", "stage", "mode", "traintest")
+_SPLIT_FLAG = re.compile(rf"(?:is|in)({'|'.join(SPLIT_NAMES)})")
+_GROUPS_BY_NAME = (
+    "group patient subject participant donor case specimen slide study part serial wafer scene video"
+)
+_GROUPS_BY_NUMBER = (
+    "person animal plant tree lesion sample scan series exam well plot field tile source parent unit"
+)
+_GROUPS = [
+    thing + number
+    for thing in f"{_GROUPS_BY_NAME} {_GROUPS_BY_NUMBER}".split()
+    for number in ("id", "uid", "no", "no.", "nr", "number", "#", "code", "name", "")
+    if number not in ("name", "") or thing in _GROUPS_BY_NAME.split()  # `plant` alone may be its species.
+]
+_MASKS = re.compile(r"(mask|segmentation|annotation|label)(path|file|filename)|mask")
+_PLAINLY_UNUSED = re.compile(
+    r"|#|id|imageid|index|no\.?|row|unnamed:\d+|notes?|comments?|width|height"
+    r"|annotator|annotationid|leadtime|createdat|updatedat"  # Label Studio's
+)
+_BOOKKEEPING = re.compile(
+    r"(is|has|in|for)?((cv|k)?fold\d*|cv|holdout|heldout|test|val|valid|validation|training|batch|version|sex|gender"
+    r"|reviewed|verified|checked|labell?ed|annotated|done|excluded?|included?|ignored?|skip|keep|used?|duplicate"
+    r"|augmented)|(is|in|for)train|hasmask"
+)
 
 
 @lru_cache(maxsize=256)
@@ -75,129 +63,142 @@ def flag(cell: str) -> int | None:
         return _FLAG_WORDS.get(cell.lower())
 
 
-class Columns:
-    """Column numbers by role. The tags are written out in `tags`, or else are the headings of `flags`."""
+def open_tags_sheet(path: Path, given: Columns) -> tuple[Sheet, int]:
+    """The table, and its column of images."""
+    images, tags = [heading(name) for name in texts(given.image)] or IMAGE_HEADINGS, texts(given.tags)
 
-    def __init__(self, path: Path, options: TableOptions) -> None:
-        self.options = options
-        images = [heading(name) for name in options.columns.get("image", ())]
-        images = images or [*IMAGE_HEADINGS, *_IMAGE_AND_TAG_HEADINGS]
-        named = options.columns.get("tags")
+    def rank(sheet: Sheet) -> tuple[bool, bool, int] | None:
+        if (image := sheet.column(images)) is None:
+            return None
+        return (
+            sheet.column(list(map(heading, tags)) or _TAGS) is not None,
+            sheet.headings[image] == "image",
+            sheet.width,
+        )
 
-        def rank(sheet: Sheet) -> tuple[bool, bool, int] | None:
-            if (image := sheet.column(images)) is None:
-                return None
-            has_tags = (
-                sheet.column(list(map(heading, named))) is not None if named else bool(_tag_columns(sheet))
-            )
-            return has_tags, sheet.headings[image] == "image", sheet.width
+    needs = f"`{given.image or 'image'}` and `{tags[0] if tags else 'tags'}`"
+    sheet = open_sheet(
+        path, rank, needs, " Name other columns with data.columns.image and data.columns.tags."
+    )
+    sheet.require_once(image := sheet.column(images) or 0)
+    return sheet, image
 
-        needs = f"`{options.columns.get('image', ['image'])[0]}` and `{named[0] if named else 'tags'}`"
-        advice = " Name other columns with data.columns.image and data.columns.tags."
-        self.sheet = sheet = open_sheet(path, rank, needs, advice)
-        self.image = sheet.column(images) or 0
-        sheet.require_once(self.image)
-        self.values: list[set[str]] = [set() for _ in sheet.cells]  # of the first rows
-        for _, cells in islice(sheet.rows(), _SURVEYED_ROWS):
-            for values, cell in zip(self.values, cells, strict=False):
-                values.add(cell[:200])
 
-        self.split = next(iter(self._given("split")), self._split_column())
-        self.group = next(iter(self._given("group")), None if options.legacy else sheet.column(["group"]))
-        self.runs = sheet.column([RUN_LENGTH_HEADING])
-        self.has_tag_in_name = self.runs is not None and sheet.headings[self.image] in _IMAGE_AND_TAG_HEADINGS
-        self.mask = next(filter(self._names_masks, range(sheet.width)), None)
-        self.tags, self.flags = self._tags_and_flags()
-        self.confidence = sheet.column(["confidence"]) if self.tags else None
-        self.annotation = None if options.legacy else sheet.column([ANNOTATION_HEADING])
-        self.objects = sheet.column(["objects"]) if self.tags else None
-        is_guessed = not (self.tags or self._given("group"))
-        if is_guessed and self.group is not None and self._holds_flags(self.group):
-            self.flags, self.group = sorted([*self.flags, self.group]), None  # A class may have that name.
+class Roles:
+    """Column numbers by role. The tags are written out in `tags`, or else are the headings of `flags`.
 
-    def cells_by_role(self, cells: list[str]) -> list[str]:
-        """A row's image, split, group, runs, mask, objects and confidence; "" where it has none."""
-        return [
-            "" if column is None else cells[column]
-            for column in (*self._fixed(), self.objects, self.confidence)
+    Args:
+        sheet, image: From `open_tags_sheet`.
+        rows: Its cells.
+        given: The headings that the user named.
+        is_listed: Whether a name is known to be a class.
+    """
+
+    def __init__(
+        self,
+        sheet: Sheet,
+        image: int,
+        rows: Sequence[list[str]],
+        given: Columns,
+        is_listed: Callable[[str], bool],
+    ) -> None:
+        self.sheet, self.image, self._is_listed = sheet, image, is_listed
+        self.values = [{row[column] for row in rows} - {""} for column in range(sheet.width)]
+        named = self._given("tags", given.tags)
+        self._free = [
+            c for c in range(sheet.width) if c not in (image, *named) and not is_listed(sheet.cells[c])
         ]
+
+        self.split = next(iter(self._given("split", given.split) or self._splits()), None)
+        self.runs = sheet.column(["encodedpixels"])
+        self.mask = next(filter(self._names_masks, self._free), None)
+        self.group = None if given.group is False else next(iter(self._given("group", given.group)), None)
+        self.tags, self.flags = self._named(named) if named else self._tags_and_flags()
+        if given.group is None and (self.tags or self.flags or self.runs is not None):
+            unused = [
+                c
+                for c in self._free
+                if c not in self.flags and self.values[c] and sheet.headings[c] in _GROUPS
+            ]
+            self.group = min(unused, key=lambda column: _GROUPS.index(sheet.headings[column]), default=None)
+        self.confidence = sheet.column(["confidence"]) if self.tags else None
+        self.objects = sheet.column(["objects"]) if self.tags else None
+        self.annotation = sheet.column([ANNOTATION_HEADING])
 
     def split_in(self, cell: str) -> str | None:
         """The split that a cell of that column names: "" for none, and None if it is not understood."""
-        sides = _SPLIT_FLAGS.get(self.sheet.headings[self.split or 0])
-        if sides and (side := flag(cell)) in (0, 1):
-            return sides[side]
-        return SPLIT_NAMES.get(class_key(cell)) if class_key(cell) else ""
+        if (match := _SPLIT_FLAG.fullmatch(self.sheet.headings[self.split or 0])) and flag(cell) in (0, 1):
+            named = SPLIT_NAMES[match[1]]
+            return named if flag(cell) else "val" if named == "train" else "train"
+        return SPLIT_NAMES.get(class_key(cell)) if class_key(cell) and cell not in MISSING_MARKS else ""
 
     def passed_over(self) -> tuple[list[str], list[str]]:
-        """The headings of the columns with no role: those that are plainly bookkeeping, and the others."""
+        """The headings of the columns with no role: those that plainly have none, and the others."""
         used = {*self._fixed(), *self.tags, *self.flags, self.confidence, self.objects}
         names = [cell for column, cell in enumerate(self.sheet.cells) if cell and column not in used]
-        plain = [
-            name for name in names if _BOOKKEEPING_HEADING.fullmatch(heading(name)) or not is_class(name)
-        ]
+        plain = [name for name in names if _PLAINLY_UNUSED.fullmatch(heading(name)) or not is_class(name)]
         return plain, [name for name in names if name not in plain]
 
     def _fixed(self) -> tuple[int | None, ...]:
         return self.image, self.split, self.group, self.runs, self.mask
 
-    def _given(self, role: str) -> list[int]:
-        columns = []
-        for name in self.options.columns.get(role, ()):
-            if (column := self.sheet.column([heading(name)])) is None:
+    def _given(self, role: str, names: object) -> list[int]:
+        for name in texts(names):
+            if heading(name) not in self.sheet.headings:
+                found = some_of([repr(cell) for cell in self.sheet.cells if cell], 20)
                 raise ValueError(
-                    f"data.columns.{role}: {self.sheet.path} has no column {name!r}. "
-                    f"It has {some_of([repr(cell) for cell in self.sheet.cells if cell], 20)}."
+                    f"data.columns.{role}: {self.sheet.path} has no column {name!r}. It has {found}."
                 )
-            columns.append(column)
-        return columns
+        return [self.sheet.headings.index(heading(name)) for name in texts(names)]
 
-    def _split_column(self) -> int | None:
-        if (column := self.sheet.column(_SPLIT_HEADINGS)) is not None or self.options.legacy:
-            return column
-        for column, name in enumerate(self.sheet.headings):
-            words = set(map(class_key, self.values[column])) - {""}
-            is_named = name in _OTHER_SPLIT_HEADINGS and words and words <= SPLIT_NAMES.keys()
-            if is_named or (name in _SPLIT_FLAGS and self._holds_flags(column)):
-                return column
-        return None
+    def _splits(self) -> list[int]:
+        headings, words = self.sheet.headings, [set(map(class_key, cells)) for cells in self.values]
+        return [
+            *(c for c in self._free if headings[c] in _SPLITS),
+            *(
+                c
+                for c in self._free
+                if headings[c] in _MAYBE_SPLITS and words[c] and words[c] <= SPLIT_NAMES.keys()
+            ),
+            *(c for c in self._free if _SPLIT_FLAG.fullmatch(headings[c]) and self._holds_flags(c)),
+        ]
 
     def _names_masks(self, column: int) -> bool:
-        suffixes = {splitext(cell)[1].lower() for cell in self.values[column] if cell}
-        is_named = column != self.image and _MASK_HEADING.fullmatch(self.sheet.headings[column])
-        return bool(is_named and suffixes and suffixes <= MASK_SUFFIXES)
+        cells = self.values[column]
+        is_named = _MASKS.fullmatch(self.sheet.headings[column])
+        return bool(is_named and cells and all(cell.lower().endswith(MASK_SUFFIXES) for cell in cells))
 
-    def _holds_flags(self, column: int) -> bool:
-        flags = {flag(cell) for cell in self.values[column] if cell}
-        return bool(flags) and None not in flags
+    def _holds_flags(self, column: int, slips: int = 0) -> bool:
+        cells = self.values[column] - MISSING_MARKS
+        others = sum(flag(cell) is None for cell in cells)
+        return others < len(cells) and others <= slips
+
+    def _named(self, columns: list[int]) -> tuple[list[int], list[int]]:
+        are_flags = all(self._holds_flags(column) or not self.values[column] for column in columns)
+        is_tag_heading = len(columns) == 1 and self.sheet.headings[columns[0]] in _TAGS
+        return ([], columns) if are_flags and not is_tag_heading else (columns, [])
 
     def _tags_and_flags(self) -> tuple[list[int], list[int]]:
-        sheet, listed = self.sheet, self.options.listed
-        written = [column for column in _tag_columns(sheet) if column not in self._fixed()]
-        if given := self._given("tags"):
-            are_flags = all(self._holds_flags(column) or not any(self.values[column]) for column in given)
-            is_tag_heading = len(given) == 1 and sheet.headings[given[0]] in _TAG_HEADINGS
-            return ([], given) if are_flags and not is_tag_heading else (given, [])
-        flags = [
-            column
-            for column, name in enumerate(sheet.cells)
-            if column not in (*self._fixed(), *written) and is_class(name)
-            if not _BOOKKEEPING_HEADING.fullmatch(heading(name))
-            or (listed and listed.index(name) is not None)
+        sheet = self.sheet
+        columns = [column for column in range(sheet.width) if column not in self._fixed()]
+        first = next((name for name in _TAGS if name in sheet.headings), None)
+        written = [
+            c for c in columns if sheet.headings[c] == first or _NUMBERED_TAGS.fullmatch(sheet.headings[c])
         ]
+        flags = [column for column in columns if column not in written and self._is_class(column)]
         # Beside a column for each class, `category` tells the kind of thing that was photographed.
-        if written and sheet.headings[written[0]] in ("category", "categories") and not self.options.legacy:
-            sure = [column for column in flags if self._holds_flags(column)]
-            are_classes = all(listed.index(sheet.cells[c]) is not None for c in sure) if listed else sure[1:]
-            if sure and are_classes:
-                return [], flags
-        return (written, []) if written or self.runs is not None else ([], flags)
+        is_kind = first in ("category", "categories") and sum(map(self._holds_flags, flags)) > 1
+        is_kind = is_kind and not any(
+            self._is_listed(cell) for column in written for cell in self.values[column]
+        )
+        return (written, []) if (written or self.runs is not None) and not is_kind else ([], flags)
 
-
-def _tag_columns(sheet: Sheet) -> list[int]:
-    named = sheet.column(_TAG_HEADINGS)
-    return [
-        column
-        for column, name in enumerate(sheet.headings)
-        if (named is not None and name == sheet.headings[named]) or _NUMBERED_TAG_HEADING.fullmatch(name)
-    ]
+    def _is_class(self, column: int) -> bool:
+        """A class's column may hold a slip or two. An age, or a count, holds other numbers as a rule."""
+        cell, name = self.sheet.cells[column], self.sheet.headings[column]
+        if self._is_listed(cell):
+            return True
+        is_number = cell.lower().endswith(("#", " id", "_id"))
+        if not is_class(cell) or is_number or _PLAINLY_UNUSED.fullmatch(name) or _BOOKKEEPING.fullmatch(name):
+            return False
+        return not self.values[column] or self._holds_flags(column, slips=0 if name in _GROUPS else 2)

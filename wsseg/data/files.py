@@ -1,14 +1,20 @@
-"""Finding users' files, and reading the text ones."""
+"""Finding users' files, telling copies, and reading the text ones."""
 
 import hashlib
+import json
 import os
 import unicodedata
-from collections.abc import Collection, Iterator, Sequence
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
+from xml.etree import ElementTree
 
-from wsseg.data.limits import MAX_LINE, MAX_ROWS, MAX_TABLE_BYTES, require_size
+from wsseg.data.limits import MAX_JSON_BYTES, MAX_LINE, MAX_ROWS, MAX_TABLE_BYTES, require_size
 
 _SYSTEM_NAMES = {
     *("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"),
@@ -26,21 +32,45 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
 
 
+def texts(given: object) -> list[str]:
+    """The value of a key that takes one text, a list of them, or null."""
+    return list(map(str, given)) if isinstance(given, list | tuple) else [] if given is None else [str(given)]
+
+
+def spread(items: Sequence[Item], most: int) -> Sequence[Item]:
+    """An evenly spaced sample."""
+    return items[:: len(items) // most + 1]
+
+
+# Finding
+
+
 def is_system_name(name: str) -> bool:
     """Whether a file or folder with this name is hidden, or kept by an operating system."""
     return name in _SYSTEM_NAMES or (name.startswith(".") and name not in (".", ".."))
 
 
-def existing_folder(root: object, holds: str) -> Path:
+def existing_folder(root: str | None, holds: str) -> Path:
     """`data.root` as a folder; `holds` says, for the error, what should be in it."""
-    if root is None or root == "":
+    if not root:
         raise ValueError(f"Give data.root=<the folder that holds {holds}>.")
-    folder = Path(str(root)).expanduser().absolute()
+    folder = Path(root).expanduser().absolute()
     if not folder.exists():
         raise FileNotFoundError(f"data.root: {folder} does not exist. Give the folder that holds {holds}.")
     if not folder.is_dir():
         raise NotADirectoryError(f"data.root: {folder} is a file. Give the folder that holds {holds}.")
     return folder
+
+
+def given_path(key: str, given: str, root: str | Path | None) -> Path:
+    """The file or folder that `data.<key>` names: absolute, or from the working folder, or from `root`."""
+    path = Path(given).expanduser()
+    places = [path, Path(root).expanduser() / path] if root else [path]
+    # What belongs to the data set itself is looked for in it first.
+    for place in reversed(places) if key in ("table", "masks") else places:
+        if place.exists():
+            return place.absolute()
+    raise FileNotFoundError(f"data.{key}: {path} does not exist{', here or in data.root' if root else ''}.")
 
 
 def child(folder: Path, name: str) -> Path | None:
@@ -50,78 +80,30 @@ def child(folder: Path, name: str) -> Path | None:
     return next((folder / entry for entry in sorted(os.listdir(folder)) if fold(entry) == fold(name)), None)
 
 
-def walk(folder: Path, suffixes: Collection[str] | None = None, skip: Collection[str] = ()) -> list[str]:
+def walk(folder: Path, suffixes: Collection[str] | None = None) -> list[str]:
     """Sorted relative names of the files with these suffixes, or any, without hidden and system files.
 
-    Links to folders are followed, except round a loop. `skip` names top-level folders, in lower case.
+    Links to folders are followed, except round a loop.
     """
     names = []
     pending = [(str(folder), "", frozenset({os.path.realpath(folder)}))]
     while pending:
         directory, prefix, ancestors = pending.pop()
         with os.scandir(directory) as entries:
-            for entry in entries:
-                if is_system_name(entry.name):
-                    continue
+            for entry in (entry for entry in entries if not is_system_name(entry.name)):
                 # A link that leads nowhere counts as a file, so that it is reported as missing.
-                is_folder = os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()
-                if not is_folder:
-                    if suffixes is None or os.path.splitext(entry.name)[1].lower() in suffixes:
-                        names.append(prefix + entry.name)
-                elif prefix or fold(entry.name) not in skip:
-                    target = os.path.realpath(entry.path)
-                    if target not in ancestors:
+                if os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir():
+                    if (target := os.path.realpath(entry.path)) not in ancestors:
                         pending.append((entry.path, f"{prefix}{entry.name}/", ancestors | {target}))
+                elif suffixes is None or os.path.splitext(entry.name)[1].lower() in suffixes:
+                    names.append(prefix + entry.name)
     return sorted(names)
 
 
-def read_lines(path: Path, longest: int = MAX_LINE) -> Iterator[str]:
-    """The lines of a table or list, with their line ends. Limits are checked before the first is given."""
-    require_size(path, MAX_TABLE_BYTES, "a table or list")
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        try:
-            for number, line in enumerate(iter(partial(file.readline, longest + 1), ""), 1):
-                if len(line) > longest:
-                    masks = f" ({longest:,} in a table of masks)" if longest > MAX_LINE else ""
-                    raise ValueError(
-                        f"{path}, line {number} is past the limit of {MAX_LINE:,} characters{masks}."
-                    )
-                if number > MAX_ROWS:
-                    raise ValueError(f"{path} is past the limit of {MAX_ROWS:,} rows.")
-        except UnicodeDecodeError:
-            raise not_utf8(path) from None
-        file.seek(0)
-        yield from file
+# Content
 
 
-def not_utf8(path: Path) -> ValueError:
-    return ValueError(f'{path} is not UTF-8 text. Save it with that encoding ("CSV UTF-8" in a spreadsheet).')
-
-
-def texts(given: object) -> list[str]:
-    """The value of a key that takes one text, a list of them, or null."""
-    if isinstance(given, list | tuple):
-        return list(map(str, given))
-    return [] if given is None else [str(given)]
-
-
-def given_path(key: str, given: object, root: object) -> Path:
-    """The file or folder that `data.<key>` names: absolute, or from the working folder, or from `root`."""
-    path = Path(str(given)).expanduser()
-    places = [path, Path(str(root)).expanduser() / path] if root else [path]
-    # What belongs to the data set itself is looked for in it first.
-    for place in places if key.startswith("train_") else reversed(places):
-        if place.exists():
-            return place.absolute()
-    raise FileNotFoundError(f"data.{key}: {path} does not exist{', here or in data.root' if root else ''}.")
-
-
-def spread(items: Sequence[Item], most: int) -> Sequence[Item]:
-    """An evenly spaced sample."""
-    return items[:: len(items) // most + 1]
-
-
-def sample_digest(path: Path) -> str:
+def sample_digest(path: str | Path) -> str:
     """A cheap stand-in for a file's content: its length and a kilobyte from its start, middle and end."""
     with open(path, "rb", buffering=0) as file:
         size = file.seek(0, os.SEEK_END)
@@ -130,3 +112,107 @@ def sample_digest(path: Path) -> str:
             file.seek(offset)
             digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()
+
+
+def file_digest(path: str | Path) -> str:
+    """Of the whole content."""
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def find_copies(paths: Sequence[str | Path]) -> list[list[int]]:
+    """The indices of each set of identical files. Only those that seem alike are read whole."""
+    groups = [list(range(len(paths)))]
+    for key in (os.path.getsize, sample_digest, file_digest):
+        alike = defaultdict(list)
+        for number, group in enumerate(groups):
+            for index in group:
+                with suppress(OSError):  # The check names a missing file.
+                    alike[number, key(paths[index])].append(index)
+        groups = [group for (_, value), group in alike.items() if value and len(group) > 1]
+    return groups
+
+
+# Text
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """The lines of a table or list, with their line ends."""
+    require_size(path, MAX_TABLE_BYTES, "a table or list")
+    with path.open("rb") as content:
+        if sum(chunk.count(b"\n") for chunk in iter(partial(content.read, MAX_LINE), b"")) > MAX_ROWS:
+            raise ValueError(f"{path} is past the limit of {MAX_ROWS:,} rows.")
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        try:
+            for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
+                if len(line) > MAX_LINE:
+                    raise ValueError(f"{path}, line {number} is past the limit of {MAX_LINE:,} characters.")
+                yield line
+        except UnicodeDecodeError:
+            raise _not_utf8(path) from None
+
+
+def parse_json(content: str | bytes, where: object, **options: Any) -> Any:
+    try:
+        return json.loads(content, **options)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{where} is not valid JSON: {error}.") from None
+
+
+def parse_xml(content: bytes, path: Path) -> ElementTree.Element:
+    if b"<!ENTITY" in content.replace(b"\0", b""):  # They can expand a small file without bound.
+        raise ValueError(f"{path} defines XML entities, which an annotation may not.")
+    try:
+        return ElementTree.fromstring(content.lstrip())
+    except (ElementTree.ParseError, LookupError, ValueError) as error:
+        raise ValueError(f"{path} is not valid XML: {error}.") from None
+
+
+def _not_utf8(path: Path) -> ValueError:
+    return ValueError(f'{path} is not UTF-8 text. Save it with that encoding ("CSV UTF-8" in a spreadsheet).')
+
+
+class Bundle:
+    """The files of an export, by their sorted relative names. A zip archive is read where it lies."""
+
+    def __init__(self, root: Path, names: Iterable[str] | None = None) -> None:
+        self.root, self.archive, self._unpacked = root, None, 0
+        if root.is_file():
+            try:
+                self.archive = zipfile.ZipFile(root)
+            except zipfile.BadZipFile:
+                raise ValueError(f"{root} is not a zip archive, or is cut short.") from None
+            entries = [entry for entry in self.archive.infolist() if not entry.is_dir()]
+            self._members = {entry.filename.replace("\\", "/"): entry for entry in entries}
+            names = [name for name in self._members if not any(map(is_system_name, name.split("/")))]
+        self.names = sorted(walk(root) if names is None else names)
+
+    def named(self, *file_names: str) -> list[str]:
+        """The files with one of these names, given in lower case, in any folder: the shallowest first."""
+        found = [name for name in self.ending(*file_names) if name.rpartition("/")[2].lower() in file_names]
+        return sorted(found, key=lambda name: name.count("/"))
+
+    def ending(self, *suffixes: str) -> list[str]:
+        return [name for name in self.names if name.lower().endswith(suffixes)]
+
+    def read(self, name: str, limit: int = MAX_TABLE_BYTES) -> bytes:
+        path = self.root / name
+        require_size(path, limit, "such a file", self._members[name].file_size if self.archive else None)
+        if self.archive is None:
+            return path.read_bytes()
+        self._unpacked += self._members[name].file_size
+        require_size(self.root, MAX_JSON_BYTES, "the labels in an archive", self._unpacked)
+        try:
+            return self.archive.read(self._members[name])
+        except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
+            raise ValueError(f"{path} cannot be unpacked: {error}.") from None
+
+    def text(self, name: str) -> str:
+        try:
+            return self.read(name).decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise _not_utf8(self.root / name) from None
+
+    def close(self) -> None:
+        if self.archive:
+            self.archive.close()

@@ -1,21 +1,26 @@
-"""What every reader gives: classes, and splits of records."""
+"""What every reader gives: records of images, with their tags, masks and labels."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from torch import Tensor
+import numpy as np
 
-from wsseg.data.classes import printable
+from wsseg.data.decoders import open_image
+from wsseg.data.drawings import Drawing
+from wsseg.data.faults import Faults
 from wsseg.data.files import sample_digest
+from wsseg.data.images import as_tensor, open_bands, photo_size
 from wsseg.data.mask_files import MaskFile
 from wsseg.data.masks import IGNORED, require_fit
-from wsseg.data.outlines import Drawing
-from wsseg.data.photos import photo_size, read_quietly
 from wsseg.data.pixels import PixelFormat
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Box(NamedTuple):
@@ -36,6 +41,10 @@ class Box(NamedTuple):
     x1: float
     y1: float
     difficult: bool = False
+
+    def scaled(self, height: float, width: float) -> Box:
+        """In pixels, from fractions of the image."""
+        return self._replace(x0=self.x0 * width, y0=self.y0 * height, x1=self.x1 * width, y1=self.y1 * height)
 
 
 class Point(NamedTuple):
@@ -72,6 +81,7 @@ class LabelSource:
     boxes: tuple[Box, ...] | None = None
     points: tuple[Point, ...] = ()
     has_background: bool = True
+    is_exact: bool = False  # A blank mask was drawn so, and is not a tool's export of an untouched image.
 
     def digest(self) -> list[object]:
         return [self.mask and self.mask.digest(), self.boxes, self.points]
@@ -103,13 +113,14 @@ class Record(ABC):
         if (source := self.label_source) is None:
             return None
         height, width = size = self.read_size()
-        mask = source.mask.read(lambda: size) if source.mask else None
-        if mask is not None and source.mask:
-            require_fit(source.mask.path, mask.shape, size)
-            if self.tags and not mask.any():  # Tools export a blank mask for an image that nobody drew on.
-                mask = None
-            elif not source.has_background:
-                mask[mask == 0] = IGNORED
+        mask = None
+        if source.mask:
+            values = source.mask.draw(lambda: size)
+            require_fit(source.mask.path, values.shape, size)
+            if values.any() or source.is_exact or not self.tags:
+                if not source.has_background:
+                    values[values == 0] = IGNORED
+                mask = as_tensor(self._without_no_data(values))
         boxes = source.boxes and tuple(
             box._replace(x0=max(box.x0, 0), y0=max(box.y0, 0), x1=min(box.x1, width), y1=min(box.y1, height))
             for box in source.boxes
@@ -131,22 +142,29 @@ class Record(ABC):
 
     @abstractmethod
     def read_photo(self) -> Tensor:
-        """The upright photo, uint8 (3, H, W)."""
+        """The upright image, uint8 (3, H, W)."""
 
     def read_mask(self) -> Tensor | None:
-        """The true mask, uint8 (H, W), if there is one."""
+        """The true mask, uint8 (H, W), if there is one. It is 255 where the image has no data."""
         return None
 
     def read_boxes(self) -> Sequence[Box] | None:
-        """The true boxes: None if they are not known, empty if the photo shows no object."""
+        """The true boxes: None if they are not known, empty if the image shows no object."""
         return None
 
     @abstractmethod
     def photo_digest(self) -> str:
-        """Cheap, and independent of where the photo is kept."""
+        """Cheap, and independent of where the image is kept."""
 
     def mask_digest(self) -> str:
         return ""
+
+    def with_mask(self, mask: MaskSource) -> Record:
+        """With this true mask in place of its own."""
+        return replace(self, mask=mask)  # type: ignore[call-arg]
+
+    def _without_no_data(self, mask: np.ndarray) -> np.ndarray:
+        return mask
 
 
 @dataclass(frozen=True)
@@ -156,6 +174,7 @@ class FileRecord(Record):
     boxes: tuple[Box, ...] | None = None
     boxes_are_fractions: bool = False
     pixels: PixelFormat = field(default=PixelFormat(), kw_only=True)
+    labelled_size: tuple[int, int] | None = field(default=None, kw_only=True)  # as its annotations state it
 
     @property
     def has_mask(self) -> bool:
@@ -166,71 +185,43 @@ class FileRecord(Record):
         return self.mask if isinstance(self.mask, MaskFile) else None
 
     def read_photo(self) -> Tensor:
-        return read_quietly(self.path, self.pixels)  # The check tells what is left out.
+        with open_bands(self.path, self.pixels) as bands:  # The check tells what is left out.
+            return as_tensor(bands.as_rgb(self.pixels, fill=True))
 
     def read_size(self) -> tuple[int, int]:
         return photo_size(self.path)
 
+    def read_no_data(self) -> np.ndarray | None:
+        """bool (H, W), or None if every pixel has data. Only TIFF files declare otherwise."""
+        if not self.name.lower().endswith((".tif", ".tiff")):
+            return None
+        with open_image(self.path) as decoder:
+            if not decoder.header.may_lack_data:
+                return None
+        with open_bands(self.path, self.pixels) as bands:
+            return bands.no_data
+
     def read_mask(self) -> Tensor | None:
-        return self.mask.read(self.read_size) if self.mask else None
+        return as_tensor(self._without_no_data(self.mask.draw(self.read_size))) if self.mask else None
 
     def read_boxes(self) -> Sequence[Box] | None:
         if not (self.boxes and self.boxes_are_fractions):
             return self.boxes
-        height, width = self.read_size()
-        return [
-            box._replace(x0=box.x0 * width, y0=box.y0 * height, x1=box.x1 * width, y1=box.y1 * height)
-            for box in self.boxes
-        ]
-
-    def check_mask(self, size: tuple[int, int], draw: bool) -> Tensor | None:
-        """Raise unless the mask fits a photo of this (H, W). Returns the mask if that took reading it.
-
-        A mask file is always read; a mask kept as outlines is drawn only if `draw`.
-        """
-        if self.mask is None or (isinstance(self.mask, Drawing) and not draw):
-            return None
-        mask = self.mask.read(lambda: size)
-        require_fit(self.mask.path, mask.shape, size)
-        return mask
+        size = self.read_size()
+        return [box.scaled(*size) for box in self.boxes]
 
     def photo_digest(self) -> str:
-        return self._photo_digest
-
-    @cached_property
-    def _photo_digest(self) -> str:
-        """The check and the fingerprint both ask for it."""
         return sample_digest(self.path)
 
     def mask_digest(self) -> str:
         return self.mask.digest() if self.mask else ""
 
-
-@dataclass
-class Faults:
-    """Faults are collected, not raised, so that one message can list them all."""
-
-    errors: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-    def raise_for_errors(self) -> None:
-        if self.errors:
-            heading = [f"The data has {len(self.errors):,} errors:"] if len(self.errors) > 1 else []
-            raise ValueError("\n  ".join([*heading, *map(printable, self.errors)]))
+    def _without_no_data(self, mask: np.ndarray) -> np.ndarray:
+        if (no_data := self.read_no_data()) is not None and no_data.shape == mask.shape:
+            mask[no_data] = IGNORED
+        return mask
 
 
 @dataclass
 class Split(Faults):
     records: list[Record] = field(default_factory=list)
-
-
-def some_of(names: Sequence[str], shown: int = 5) -> str:
-    """`a, b, c and 7 more`, for warnings that would otherwise fill the screen."""
-    rest = f" and {len(names) - shown:,} more" if len(names) > shown else ""
-    return ", ".join(names[:shown]) + rest
-
-
-def warn(faults: Faults, text: str, cases: Sequence[str]) -> None:
-    """If there are cases, warn with `text`, in which {} stands for some of them."""
-    if cases:
-        faults.warnings.append(text.format(some_of(cases, 20)))

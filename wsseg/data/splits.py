@@ -1,66 +1,182 @@
-"""Which images are held out for scoring."""
+"""The one splitter. It decides the side of each image that the data leaves open."""
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Collection, Mapping
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from posixpath import splitext
 
+from wsseg.data.faults import Faults
 from wsseg.data.files import fold
-from wsseg.data.records import Box, Faults, MaskSource, some_of
+from wsseg.data.names import ROBOFLOW_UPLOAD
+from wsseg.data.records import Box, MaskSource
+
+# What an augmenter, or a file manager, adds to a copy's name.
+_FLIP = r"[hv]?flip(?:ped)?(?:[ _-]?(?:h|v|lr|ud|horizontal|vertical))?"
+_CHANGE = rf"(?:aug|augmented|{_FLIP}|mirrored|rot|rotated?|copy)"
+_AUGMENTED = re.compile(
+    rf"^{_CHANGE}(?:[ _-]?\d+)?[ _-](?=.)|(?<=.)(?:[ _.-]+{_CHANGE}(?:[ _-]?\d+| \(\d+\))?)+$"
+)
+_MOST_COPIES = 200  # More names with one source, as in `img_aug_1` to `img_aug_9999`, only count the images.
+_FEW_MASKS = 30
 
 
 @dataclass(slots=True)
 class Entry:
-    """What a layout says about one image. With no `splits`, it may be held out."""
+    """What a layout says about one image. With no `splits`, its side is open."""
 
     tags: set[int] = field(default_factory=set)
     splits: set[str] = field(default_factory=set)
-    group: str = ""
+    group: str = ""  # a patient, part or scene
+    stratum: str = ""  # The share is held out of each by itself, even beside a given val.
     mask: MaskSource | None = None
     boxes: tuple[Box, ...] | None = None
 
 
-def assign_splits(
-    entries: Mapping[str, Entry], fraction: float, faults: Faults
-) -> tuple[dict[str, list[str]], str]:
-    """The names in each split, and how they came about, in words."""
-    given: dict[str, set[str]] = defaultdict(set)
-    for entry in entries.values():
-        if entry.group:
-            given[entry.group] |= entry.splits
-    if torn := [
-        f"{group} ({', '.join(sorted(splits))})" for group, splits in given.items() if len(splits) > 1
-    ]:
-        faults.warnings.append(
-            f"Groups with images in several splits, which flatters the score: {some_of(torn)}. "
-            "Mark each group for one split, or leave its split empty."
-        )
-    known = {name: entry.splits or sorted(given.get(entry.group, ()))[:1] for name, entry in entries.items()}
-    free = {name: entries[name].group or name for name in entries if not known[name]}
-    holds_out = bool(free) and not any(entry.splits - {"train"} for entry in entries.values())
-    held_out = hold_out(set(free.values()), fraction) if holds_out else set()
+def draw(name: str) -> float:
+    """From 0 to 1, by the name alone, so that other images do not change it."""
+    return int.from_bytes(hashlib.sha256(fold(name).encode(errors="surrogateescape")).digest()[:8]) / 2**64
 
-    splits: dict[str, list[str]] = {"train": [], "val": []}
-    for name in sorted(entries):
-        for split in known[name] or ["val" if free[name] in held_out else "train"]:
-            splits.setdefault(split, []).append(name)
-    if "test" in splits and not splits["val"]:
-        faults.warnings.append("No photo is marked val, so the test photos serve as val.")
-        splits["val"] = splits["test"]
-    unit = "group" if given else "file name"
-    return (
-        splits,
-        f"about {fraction:.0%} held out as val, by {unit} (data.val_fraction)" if holds_out else "as given",
+
+def holds_out(entries: Mapping[str, Entry]) -> bool:
+    """Whether val is wsseg's to choose."""
+    sides = [entry.splits for entry in entries.values()]
+    is_asked_for = any(entry.stratum for entry in entries.values())
+    return is_asked_for or (not all(sides) and all(splits <= {"train"} for splits in sides))
+
+
+def assign_splits(
+    entries: Mapping[str, Entry],
+    fraction: float,
+    faults: Faults,
+    copies: Iterable[Sequence[str]] = (),
+    wishes: Iterable[Mapping[str, str]] = (),
+) -> dict[str, set[str]]:
+    """Each image's splits. Those that the entries give always stand.
+
+    Args:
+        entries: By name.
+        fraction: Of the open images, the share to hold out as val, if no val or test is given.
+        faults: Takes a warning if the given splits part a group.
+        copies: Sets of identical files. Like groups and augmented copies, each stays on one side.
+        wishes: Sides for some open images, the strongest first: an earlier run's, or those that labels need.
+    """
+    groups = defaultdict(list)
+    for name, entry in entries.items():
+        groups[entry.group].append(name)
+    groups.pop("", None)
+    sources = _augmented_copies(list(entries))
+    units = _connected(entries, [*groups.values(), *sources.values(), *copies])
+    sides = {name: entry.splits for name, entry in entries.items() if entry.splits}
+    faults.warn(
+        "Groups with images in several splits, which flatters the score: {}. "
+        "Mark each group for one split, or leave its split empty.",
+        [
+            f"{key} ({', '.join(sorted(given))})"
+            for key, names in (*groups.items(), *((names[0], names) for names in sources.values()))
+            if len(given := set().union(*(entries[name].splits for name in names))) > 1
+        ],
     )
 
+    for wish in ({}, *wishes):
+        sides |= {name: {side} for name, side in wish.items() if name in entries and name not in sides}
+        for unit in (unit for unit in units if len(unit) > 1):
+            if known := set().union(*(sides.get(name, ()) for name in unit)):
+                side = "train" if "train" in known else min(known)
+                sides |= {name: {side} for name in unit if name not in sides}
+    strata = defaultdict(list)
+    for unit in units if fraction and holds_out(entries) else ():
+        strata[entries[unit[0]].stratum].append(unit)
+    for members in strata.values():
+        sides |= {name: {"val"} for name in _hold_out(members, entries, sides, fraction)}
+    return {name: sides.get(name, {"train"}) for name in entries}
 
-def hold_out(names: Collection[str], fraction: float) -> set[str]:
-    """Its own name decides for an image or a group, so adding images, tags or masks moves none across."""
-    draws = {
-        name: int.from_bytes(hashlib.sha256(fold(name).encode(errors="surrogateescape")).digest()[:8]) / 2**64
-        for name in names
-    }
-    held_out = {name for name in names if draws[name] < fraction}
-    if fraction > 0 and len(held_out) in (0, len(names)):  # A tiny set still trains and gets a score.
-        return {min(sorted(names), key=draws.__getitem__)} if len(names) > 1 else set()
+
+def _hold_out(
+    units: list[list[str]], entries: Mapping[str, Entry], sides: Mapping[str, set[str]], fraction: float
+) -> list[str]:
+    """The open units whose draw is below `fraction`, changed only to keep the share and the classes."""
+    free = [name for unit in units for name in unit if not entries[name].splits]
+    target, leeway = fraction * len(free), min(fraction / 3, 0.05) * len(free)
+    count = sum(sides.get(name) == {"val"} for name in free)
+    in_train = Counter(
+        tag for name, entry in entries.items() if sides.get(name) != {"val"} for tag in entry.tags
+    )
+    masked = {name for name in free if entries[name].mask}
+    tagged = {name for name in free if entries[name].tags}
+    are_few = len(masked) <= max(_FEW_MASKS, target) and 2 * len(masked & tagged) <= len(tagged)
+    candidates = sorted(
+        (
+            not (are_few and masked.intersection(unit)),
+            draw(min(entries[name].group or name for name in unit)),
+            unit,
+        )
+        for unit in units
+        if unit[0] not in sides
+    )
+    held_out: list[str] = []
+
+    def take(unit: list[str]) -> bool:
+        """Unless that leaves a class, or everything, with no training image."""
+        tags = Counter(tag for name in unit for tag in entries[name].tags)
+        if any(in_train[tag] <= tags[tag] for tag in tags) or count + len(held_out) + len(unit) >= len(
+            entries
+        ):
+            return False
+        in_train.subtract(tags)
+        held_out.extend(unit)
+        return True
+
+    too_large = []
+    for is_unmasked, number, unit in candidates:
+        size = count + len(held_out)
+        if not is_unmasked and size + len(unit) <= len(free) / 2:
+            take(unit)
+        elif size + len(unit) > target + leeway:
+            too_large.append(unit)
+        elif number < fraction or size < target - leeway:
+            take(unit)
+    # With large units, or a tiny set, no choice may lie within the leeway. Then the nearest one wins.
+    if (size := count + len(held_out)) < target - leeway:
+        too_large.sort(key=len)
+        any(take(unit) for unit in too_large if not size or size + len(unit) - target < target - size)
     return held_out
+
+
+def _augmented_copies(names: Sequence[str]) -> dict[tuple[str, str], list[str]]:
+    """The images whose names show one source. That may lie in another folder, if its name is unique."""
+    sources, originals = defaultdict(list), defaultdict(list)
+    for name in names:
+        folder, _, file_name = name.rpartition("/")
+        stem, upload = (
+            splitext(fold(file_name))[0],
+            ".rf." in file_name and ROBOFLOW_UPLOAD.fullmatch(file_name),
+        )
+        source = _AUGMENTED.sub("", fold(upload[1]) if upload else stem)
+        if source == stem:
+            originals[stem].append(name)
+        else:
+            sources[folder, source].append(name)
+    for (folder, source), members in sources.items():
+        namesakes = originals.get(source, [])
+        members += (
+            namesakes
+            if len(namesakes) == 1
+            else [name for name in namesakes if name.rpartition("/")[0] == folder]
+        )
+    return {
+        key: members for key, members in sources.items() if len(members) <= min(_MOST_COPIES, len(names) / 2)
+    }
+
+
+def _connected(names: Iterable[str], links: Iterable[Sequence[str]]) -> list[list[str]]:
+    """The names in sorted units, each closed under `links`."""
+    unit_of = {name: [name] for name in names}
+    for first, *others in links:
+        for other in others:
+            smaller, larger = sorted((unit_of[first], unit_of[other]), key=len)
+            if smaller is not larger:
+                larger += smaller
+                unit_of |= dict.fromkeys(smaller, larger)
+    return sorted(sorted(unit) for name, unit in unit_of.items() if unit[0] == name)

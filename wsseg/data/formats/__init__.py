@@ -1,1 +1,1 @@
-"""One reader for each layout. All give the same records."""
+"""One reader for each layout of a data set, and for each labelling tool's export."""

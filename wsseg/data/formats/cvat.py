@@ -1,11 +1,17 @@
-"""CVAT's "Segmentation mask" export: coloured masks, and a labelmap.txt that names the colours."""
+"""CVAT's exports: its own XML, and "Segmentation mask", whose labelmap.txt names the masks' colours."""
 
 import re
-from posixpath import splitext
+from pathlib import Path
+from xml.etree.ElementTree import Element
 
-from wsseg.data.bundle import Bundle
-from wsseg.data.classes import ClassList
-from wsseg.data.mask_files import Legend, is_object_name
+import numpy as np
+
+from wsseg.data.classes import ClassList, is_object_name
+from wsseg.data.faults import Faults, parsing
+from wsseg.data.files import Bundle
+from wsseg.data.formats.annotation import Annotation, ellipse, rectangle, rotated
+from wsseg.data.limits import require_pixels
+from wsseg.data.mask_files import Legend
 from wsseg.data.masks import MASK_SUFFIXES, PALETTE
 
 LABEL_MAP = "labelmap.txt"
@@ -44,6 +50,50 @@ def read_label_map(
 
 def class_masks(bundle: Bundle) -> dict[str, str]:
     """The files in SegmentationClass/ by their names within it; if there is none, every image file."""
-    names = [name for name in bundle.names if splitext(name)[1].lower() in MASK_SUFFIXES]
+    names = bundle.ending(*MASK_SUFFIXES)
     within = {match[1]: name for name in names if (match := _CLASS_MASK.fullmatch(name))}
     return within or {name: name for name in names}
+
+
+def read_cvat_xml(document: Element, path: Path, classes: ClassList, faults: Faults) -> dict[str, Annotation]:
+    """The export "CVAT for images", by the images' names as it writes them."""
+    if document.find("track") is not None:
+        raise ValueError(f'{path} is CVAT\'s export for video. Export the task as "CVAT for images".')
+    annotations = {}
+    for image in document.findall("image"):
+        name = image.get("name", "")
+        with faults.collecting(), parsing(f"{path}, image {name!r}"):
+            size = int(image.attrib["height"]), int(image.attrib["width"])
+            annotations[name] = annotation = Annotation(Path(f"{path}: {name}"), size)
+            for shape in (shape for shape in image if shape.tag != "tag"):
+                _add(annotation, classes.mask_value(shape.attrib["label"]), shape, *size)
+    return annotations
+
+
+def _add(annotation: Annotation, value: int, shape: Element, height: int, width: int) -> None:
+    def numbers(*names: str) -> list[float]:
+        return [float(number) for name in names for number in re.split("[,;]", shape.attrib[name])]
+
+    if shape.tag == "box":
+        outline = rectangle(*numbers("xtl", "ytl", "xbr", "ybr"))
+        annotation.add_polygon(value, rotated(outline, shape.get("rotation")), is_box=True)
+    elif shape.tag == "ellipse":
+        annotation.add_polygon(
+            value, rotated(ellipse(*numbers("cx", "cy", "rx", "ry")), shape.get("rotation"))
+        )
+    elif shape.tag == "polygon":
+        annotation.add_polygon(value, numbers("points"))
+    elif shape.tag in ("points", "polyline"):  # A line has no area, so its corners serve as clicks.
+        annotation.add_points(value, numbers("points"))
+    elif shape.tag == "mask":  # Its runs go along the rows of its box, and start outside it.
+        require_pixels(width, height, "the image")
+        left, top, across, down, *runs = map(int, numbers("left", "top", "width", "height", "rle"))
+        region = np.zeros((height, width), bool)
+        if sum(runs) != across * down or min(left, top, height - top - down, width - left - across) < 0:
+            raise ValueError("a mask's runs do not fit its box, or its box the image")
+        region[top : top + down, left : left + across] = (
+            (np.arange(len(runs)) % 2 > 0).repeat(runs).reshape(down, across)
+        )
+        annotation.add_region(value, region)
+    else:
+        raise ValueError(f"a <{shape.tag}> cannot be read. Draw polygons, masks, ellipses, boxes or points")

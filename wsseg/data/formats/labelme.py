@@ -9,16 +9,15 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from wsseg.data.classes import ClassList
-from wsseg.data.mask_files import mask_value
-from wsseg.data.opening import open_image
-from wsseg.data.outlines import Drawing
-from wsseg.data.records import Faults
+from wsseg.data.decoders import open_image
+from wsseg.data.drawings import Drawing
+from wsseg.data.faults import parsing
+from wsseg.data.formats.annotation import Annotation, as_points, ellipse
 
-# The fewest points of each kind of shape.
-_KINDS = {"polygon": 3, "oriented_rectangle": 4, "rectangle": 2, "circle": 2, "mask": 2, "line": 2}
-_KINDS |= {"linestrip": 2, "point": 1, "points": 1}
+# The fewest points of each kind of shape. X-AnyLabeling writes `rotation`.
+_KINDS = {"polygon": 3, "oriented_rectangle": 4, "rotation": 4, "rectangle": 2, "circle": 2, "mask": 2}
+_KINDS |= {"line": 2, "linestrip": 2, "point": 1, "points": 1}
 _LINE_WIDTH, _POINT_RADIUS = 10, 5  # as LabelMe's own export draws them
-_FARTHEST = 10**6
 
 
 class _Shape(NamedTuple):
@@ -29,9 +28,9 @@ class _Shape(NamedTuple):
 
 
 class LabelMeMask(Drawing):
-    def _draw(self, height: int, width: int) -> np.ndarray:
-        mask = Image.new("L", (width, height))
-        draw = ImageDraw.Draw(mask)
+    def _draw(self, mask: np.ndarray) -> np.ndarray:
+        canvas = Image.fromarray(mask).copy()
+        draw = ImageDraw.Draw(canvas)
         for value, kind, points, patch in self.objects:  # Later shapes lie in front.
             xs, ys = zip(*points, strict=True)
             if kind == "rectangle":
@@ -44,29 +43,35 @@ class LabelMeMask(Drawing):
                 for point in points:
                     draw.circle(point, _POINT_RADIUS, value)
             elif kind == "mask":
-                with open_image(self.path, patch) as image:
-                    mask.paste(value, (int(min(xs)), int(min(ys))), Image.fromarray(np.asarray(image) > 0))
+                with open_image(self.path, patch) as decoder:
+                    region = Image.fromarray(decoder.read().values[..., 0] > 0)
+                canvas.paste(value, (int(min(xs)), int(min(ys))), region)
             else:
                 draw.polygon(points, value)
-        return np.array(mask)
+        return np.array(canvas)
 
 
-def read_labelme(document: Any, path: Path, classes: ClassList, faults: Faults) -> LabelMeMask:
-    shapes, size = [], None
-    try:
+def read_labelme(document: dict[str, Any], path: Path, classes: ClassList) -> Annotation:
+    annotation, shapes = Annotation(path), []
+    with parsing(path):
         if document.get("imageHeight") and document.get("imageWidth"):
-            size = abs(int(document["imageHeight"])), abs(int(document["imageWidth"]))
+            annotation.size = abs(int(document["imageHeight"])), abs(int(document["imageWidth"]))
         for shape in document["shapes"]:
             kind = shape.get("shape_type") or "polygon"
-            points = [(float(x), float(y)) for x, y in shape["points"]]
-            if kind not in _KINDS or len(points) < _KINDS[kind] or not (np.abs(points) < _FARTHEST).all():
+            points = [(x, y) for x, y in as_points(shape["points"]).tolist()]
+            if len(points) < _KINDS.get(kind, math.inf):
                 raise ValueError(f"a shape of the type {kind!r}, with {len(points)} points, cannot be drawn")
             if not str(shape["label"] or "").strip():
                 raise ValueError("a shape has no label")
-            patch = base64.b64decode(shape["mask"]) if kind == "mask" else b""
-            shapes.append(_Shape(mask_value(str(shape["label"]), classes), kind, points, patch))
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        faults.errors.append(
-            f"{path}: {f'the key {error} is missing' if isinstance(error, KeyError) else error}."
-        )
-    return LabelMeMask(path, tuple(shapes), size)
+            value = classes.mask_value(str(shape["label"]))
+            shapes.append(
+                _Shape(value, kind, points, base64.b64decode(shape["mask"]) if kind == "mask" else b"")
+            )
+            if kind.startswith(("point", "line")):
+                annotation.add_points(value, points)
+            else:
+                radius = math.dist(*points[:2])
+                annotation.add_box(value, ellipse(*points[0], radius, radius) if kind == "circle" else points)
+    # LabelMe's own export draws every kind of shape into its masks.
+    annotation.mask, annotation.has_regions = LabelMeMask(path, tuple(shapes), annotation.size), bool(shapes)
+    return annotation

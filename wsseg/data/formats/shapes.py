@@ -1,20 +1,24 @@
 """`data=shapes`: textured objects on cluttered backgrounds, drawn on demand from a fixed seed."""
 
+from __future__ import annotations
+
 import colorsys
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image, ImageDraw
-from torch import Tensor
 
-from wsseg.data.limits import MAX_CLASSES, MAX_ROWS
-from wsseg.data.photo_set import PhotoSet
-from wsseg.data.records import Box, Record, Split
+from wsseg.config.data import ShapesData
+from wsseg.data.dataset import PhotoSet
+from wsseg.data.images import as_tensor
+from wsseg.data.records import Box, MaskSource, Record, Split
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Outline = Callable[[np.ndarray], np.ndarray]
 Texture = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -55,11 +59,10 @@ _TEXTURES: tuple[Texture, ...] = (
 )
 _FIRST_HUES = (0.99, 0.36, 0.12, 0.6)  # Red, green, yellow, blue, as in the masks' palette.
 _GOLDEN_RATIO = 0.618034
-_MAX_SIZE = 2048
 
 
 class _Figure(NamedTuple):
-    """Lengths are fractions of the photo's side."""
+    """Lengths are fractions of the image's side."""
 
     label: int
     x: float
@@ -72,6 +75,7 @@ class _Figure(NamedTuple):
 class ShapesRecord(Record):
     size: int
     figures: tuple[_Figure, ...]
+    mask: MaskSource | None = field(default=None, kw_only=True)  # a person's, in place of the exact one
 
     @property
     def has_mask(self) -> bool:
@@ -85,11 +89,14 @@ class ShapesRecord(Record):
             pixels += cover[..., None] * (_surface(figure.label, u, v, rng) - pixels)
         grain = np.frombuffer(rng.randbytes(self.size**2), np.uint8).reshape(self.size, self.size, 1)
         pixels += grain * np.float32(12 / 255) - 6
-        return torch.from_numpy(pixels.clip(0, 255).astype(np.uint8)).permute(2, 0, 1)
+        return as_tensor(pixels.clip(0, 255).astype(np.uint8))
+
+    def read_size(self) -> tuple[int, int]:
+        return self.size, self.size
 
     def read_mask(self) -> Tensor:
         values = np.array([0, *(figure.label + 1 for figure in self.figures)], np.uint8)
-        return torch.from_numpy(values[self.instances()])
+        return as_tensor(self.mask.draw(self.read_size) if self.mask else values[self.instances()])
 
     def read_boxes(self) -> list[Box]:
         instances = self.instances()
@@ -112,22 +119,9 @@ class ShapesRecord(Record):
         return f"{self.name} at {self.size}"
 
 
-def open_shapes(
-    root: object = None, size: int = 64, num_train: int = 2000, num_val: int = 200, num_classes: int = 4
-) -> PhotoSet:
-    if root is not None:
-        raise ValueError(
-            "data=shapes is generated and has no data.root. Add data=folder, data=voc or data=coco."
-        )
-    for key, value, low, high in (
-        ("size", size, 16, _MAX_SIZE),
-        ("num_train", num_train, 1, MAX_ROWS),
-        ("num_val", num_val, 0, MAX_ROWS),
-        ("num_classes", num_classes, 1, MAX_CLASSES),
-    ):
-        if type(value) is not int or not low <= value <= high:
-            raise ValueError(f"data.{key} must be a whole number from {low} to {high:,}, not {value!r}.")
-    counts = {"train": num_train, "val": num_val}
+def open_shapes(settings: ShapesData) -> PhotoSet:
+    size, num_classes = settings.size, settings.num_classes
+    counts = {"train": settings.num_train, "val": settings.num_val}
 
     def read_split(split: str) -> Split:
         if split not in counts:
@@ -151,7 +145,7 @@ def _class_name(label: int) -> str:
 
 
 def _lay_out(index: int, num_classes: int, rng: random.Random) -> tuple[_Figure, ...]:
-    # Every tenth photo is empty. The others lead with each class in turn, so a tiny split has them all.
+    # Every tenth image is empty. The others lead with each class in turn, so a tiny split has them all.
     count = 0 if index % 10 == 9 else 1 + int(rng.random() * 2.6)
     figures: list[_Figure] = []
     for _ in range(40):

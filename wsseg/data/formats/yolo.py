@@ -2,19 +2,18 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from posixpath import splitext
 from typing import Any, NamedTuple
 
 import numpy as np
 import yaml
 
-from wsseg.data.bundle import Bundle
 from wsseg.data.classes import ClassList
+from wsseg.data.drawings import Drawing
+from wsseg.data.faults import Faults, parsing
+from wsseg.data.files import Bundle
+from wsseg.data.formats.annotation import Annotation
 from wsseg.data.limits import MAX_XML_BYTES
-from wsseg.data.mask_files import mask_value
-from wsseg.data.outlines import Drawing
-from wsseg.data.records import Faults
 
 _NAME_LISTS = ("obj.names", "classes.names", "_darknet.labels", "classes.txt")
 _NAMES_KEY = re.compile(rb"\bnames[\"']?\s*:")
@@ -30,20 +29,14 @@ class YoloNames(NamedTuple):
     settings: Mapping[str, Any]  # the rest of the YAML
 
 
-class YoloObject(NamedTuple):
-    value: int  # in a mask
-    points: list[float]  # x, y, x, y... as fractions; a box has two corners
-
-
 class YoloMask(Drawing):
     """Each object is a mask value and float64 fractions. As in Ultralytics, a polygon holds its outline."""
 
-    def _draw(self, height: int, width: int) -> np.ndarray:
+    def _draw(self, mask: np.ndarray) -> np.ndarray:
         import cv2
 
-        mask = np.zeros((height, width), np.uint8)
         corners = [
-            (value, (np.frombuffer(points).reshape(-1, 2) * (width, height) + _ROUNDING).astype(np.int32))
+            (value, (np.frombuffer(points).reshape(-1, 2) * mask.shape[::-1] + _ROUNDING).astype(np.int32))
             for value, points in self.objects
         ]
         # Small objects lie in front of the large ones that they overlap.
@@ -54,9 +47,7 @@ class YoloMask(Drawing):
 
 def find_yolo_names(bundle: Bundle) -> YoloNames | None:
     """The classes by their numbers, from a YAML with `names` or from Darknet's list."""
-    files = [
-        name for name in bundle.names if name.lower().endswith((".yaml", ".yml")) and name.count("/") < 2
-    ]
+    files = [name for name in bundle.ending(".yaml", ".yml") if name.count("/") < 2]
     for name in sorted(files, key=lambda name: (name.count("/"), not name.startswith("data"))):
         if _NAMES_KEY.search(bundle.read(name, MAX_XML_BYTES)):
             return _read_yaml(bundle, name)
@@ -82,53 +73,53 @@ def _read_yaml(bundle: Bundle, name: str) -> YoloNames:
     return YoloNames(name, dict(sorted(names.items())), settings)
 
 
-def read_objects(bundle: Bundle, name: str, names: YoloNames, classes: ClassList) -> list[YoloObject]:
-    objects = []
+def read_objects(bundle: Bundle, name: str, names: YoloNames, classes: ClassList) -> Annotation:
+    """One image's boxes or polygons, and a pose's key points."""
+    annotation, polygons = Annotation(bundle.root / name, in_fractions=True), []
     for number, line in enumerate(bundle.text(name).splitlines(), 1):
-        if not line.strip():
-            continue
-        where = f"{bundle.root / name}, line {number}"
-        try:
-            index, *numbers = map(float, line.split())
-        except ValueError:
-            index, numbers = -1, []
-        # A pose's key points follow its box, and a prediction's confidence comes last.
-        numbers = numbers[: 4 if "kpt_shape" in names.settings else len(numbers) // 2 * 2]
-        if len(numbers) < 4 or not all(-_MARGIN <= value <= 1 + _MARGIN for value in numbers):
-            raise ValueError(
-                f"{where} must be a class number and a box or polygon, in fractions from 0 to 1, "
-                f"but is {line[:60]!r}."
-            )
-        if index not in names.names:
-            raise ValueError(f"{where} has the class {index:g}, which {names.file} does not list.")
-        if len(numbers) == 4:
-            x, y, width, height = numbers
-            numbers = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
-        try:
-            objects.append(YoloObject(mask_value(names.names[int(index)], classes), numbers))
-        except ValueError as error:
-            raise ValueError(f"{where}: {error}.") from None
-    return objects
+        with parsing(f"{annotation.path}, line {number}"):
+            if line.strip():
+                value, numbers = _add(annotation, line, names, classes)
+                polygons.append((value, np.array(numbers).tobytes()) if len(numbers) > 4 else None)
+    # With an object that is only a box, the image has no mask.
+    annotation.has_regions = bool(polygons) and all(polygons)
+    annotation.mask = YoloMask(annotation.path, tuple(filter(None, polygons)))
+    return annotation
 
 
-def as_mask(path: Path, objects: list[YoloObject]) -> YoloMask | None:
-    """None if one of the objects is only a box."""
-    if any(len(item.points) == 4 for item in objects):
-        return None
-    return YoloMask(path, tuple((item.value, np.array(item.points).tobytes()) for item in objects))
+def _add(annotation: Annotation, line: str, names: YoloNames, classes: ClassList) -> tuple[int, list[float]]:
+    try:
+        index, *numbers = map(float, line.split())
+    except ValueError:
+        index, numbers = -1, []
+    # A pose's key points follow its box, and a prediction's confidence comes last.
+    pose = names.settings.get("kpt_shape")
+    shape = numbers[: 4 if pose else len(numbers) // 2 * 2]
+    if len(shape) < 4 or not all(-_MARGIN <= value <= 1 + _MARGIN for value in shape):
+        raise ValueError(
+            f"it must be a class number and a box or polygon, in fractions from 0 to 1, but is {line[:60]!r}"
+        )
+    if index not in names.names:
+        raise ValueError(f"it has the class {index:g}, which {names.file} does not list")
+    value = classes.mask_value(names.names[int(index)])
+    corners = np.reshape(shape, (-1, 2))
+    annotation.add_box(
+        value, (corners if len(shape) > 4 else corners[0] + corners[1] * [[-0.5], [0.5]]).clip(0, 1)
+    )
+    for x, y, *visible in np.reshape(numbers[4:], (-1, int(pose[1]))).tolist() if pose else ():
+        if visible in ([], [2]) and (x or y):
+            annotation.add_points(value, (x, y))
+    return value, shape
 
 
 def label_files(bundle: Bundle) -> list[str]:
     """The text files that are not a list of classes, a list of a split's images, or a note."""
-    return [
-        name for name in bundle.names if name.lower().endswith(".txt") and not _NOT_LABELS.fullmatch(name)
-    ]
+    return [name for name in bundle.ending(".txt") if not _NOT_LABELS.fullmatch(name)]
 
 
-def read_yolo_masks(
-    bundle: Bundle, names: YoloNames | None, classes: ClassList, faults: Faults
-) -> dict[str, YoloMask] | None:
-    """The masks of a YOLO segmentation export, by their images' stems. None if it is not one."""
+def read_yolo_labels(bundle: Bundle, classes: ClassList, faults: Faults) -> dict[str, Annotation] | None:
+    """A YOLO export, by its images' stems. None if it is not one."""
+    names = find_yolo_names(bundle)
     files = label_files(bundle)
     files = [name for name in files if _LABELS_FOLDER.search(name)] or files
     if names is None and bundle.root.name == "labels":  # The YAML lies beside that folder.
@@ -140,12 +131,9 @@ def read_yolo_masks(
         raise ValueError(
             f"{bundle.root} holds YOLO labels, but no data.yaml or classes.txt names their classes."
         )
-    masks = {}
+    annotations = {}
     for name in files:
-        try:
-            if (mask := as_mask(bundle.root / name, read_objects(bundle, name, names, classes))) is None:
-                raise ValueError(f"{bundle.root / name} holds boxes, not polygons. Use data.train_boxes.")
-            masks[splitext(_LABELS_FOLDER.sub("/", name, count=1).lstrip("/"))[0]] = mask
-        except ValueError as error:
-            faults.errors.append(str(error))
-    return masks
+        with faults.collecting():
+            stem = splitext(_LABELS_FOLDER.sub("/", name, count=1).lstrip("/"))[0]
+            annotations[stem] = read_objects(bundle, name, names, classes)
+    return annotations

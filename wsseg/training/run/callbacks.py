@@ -125,6 +125,7 @@ class Checkpointer(Callback):
         self._ranks, self._guard, self._stop = ranks, guard, stop
         self._every_n_steps, self._max_seconds = every_n_steps, max_seconds
         self.facts = facts  # the checkpoint's "wsseg_run" entry
+        self.split: dict[str, Any] = {}  # and its "wsseg_split"
         self._saving = saving  # surrounds each save, and gives the path
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
@@ -171,4 +172,4 @@ class Checkpointer(Callback):
         self._saved_at, self._saved_step = time.monotonic(), trainer.global_step
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint["wsseg_run"] = dict(self.facts)
+        checkpoint["wsseg_run"], checkpoint["wsseg_split"] = dict(self.facts), self.split

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from wsseg.files import OutputFolder, locked
 
 CHECKPOINT, CONFIG, REQUESTED = "checkpoints/last.ckpt", "config.yaml", "requested.yaml"
-PROVENANCE, HISTORY = "provenance.json", "metrics.csv"
-_STATE = (CHECKPOINT, CONFIG, REQUESTED, PROVENANCE, HISTORY)  # what a resumed run carries on
+PROVENANCE, HISTORY, SPLIT = "provenance.json", "metrics.csv", "split.json"
+_STATE = (CHECKPOINT, CONFIG, REQUESTED, PROVENANCE, HISTORY, SPLIT)  # what a resumed run carries on
 _LOGS = ("wandb/*run-*/**/*", "wandb/latest-run", "wandb/debug*.log", "tensorboard/events.out.*")
 
 

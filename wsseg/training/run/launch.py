@@ -22,6 +22,7 @@ from lightning.pytorch.loggers import Logger
 from wsseg.checkpoint import Checkpoint, write_checkpoint
 from wsseg.config.command import Values
 from wsseg.config.run import TrainerSettings
+from wsseg.data import PhotoSet
 from wsseg.evaluation.finished_run import calibrate_and_score
 from wsseg.evaluation.report import RESULT_PATTERNS, write_results
 from wsseg.evaluation.scores import Scores
@@ -37,6 +38,7 @@ from wsseg.training.run.folder import (
     CONFIG,
     PROVENANCE,
     REQUESTED,
+    SPLIT,
     Resumed,
     RunFolder,
     claimed,
@@ -61,6 +63,7 @@ class Plan:
     requested: Values  # what the user set
     hardware: Hardware
     data: TaggedDataModule
+    images: PhotoSet
     fingerprints: dict[str, str]  # of the splits "train" and "val"
     part: Callable[[str], Any]  # builds what a key of the config gives by `_target_`, if anything
     to_yaml: Callable[[Values], str]
@@ -166,6 +169,7 @@ class _Launch:
         max_seconds = TrainerSettings.among(self.config["trainer"]).max_seconds()
         self.step_logger = StepLogger(guard)
         self.saver = Checkpointer(self.ranks, guard, self.stop, every, max_seconds, self.facts, self._saving)
+        self.saver.split = self.plan.images.split_record()
         return [guard, self.step_logger, *users, self.saver]
 
     @contextlib.contextmanager
@@ -207,6 +211,7 @@ class _Launch:
         }
         output.write(REQUESTED, plan.to_yaml(plan.requested).encode())
         output.write(CONFIG, plan.to_yaml(self.config).encode())
+        output.write(SPLIT, plan.images.split_json())
         output.write(PROVENANCE, provenance.as_json(record))
 
         steps = (self.step, int(rows[-1]["step"]) if rows else 0)

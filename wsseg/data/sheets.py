@@ -1,4 +1,4 @@
-"""The cells of a table, as spreadsheets save it and as people type it."""
+"""The cells of a table, as spreadsheets and tools save it and as people type it."""
 
 import csv
 import json
@@ -11,22 +11,23 @@ from pathlib import Path
 from typing import Any
 
 from wsseg.data.classes import class_key
-from wsseg.data.files import read_lines
-from wsseg.data.limits import MAX_CELL, MAX_LINE, MAX_RUN_LENGTHS, MAX_TABLE_BYTES, require_size
+from wsseg.data.faults import parsing
+from wsseg.data.files import parse_json, read_lines
+from wsseg.data.limits import MAX_LINE, MAX_TABLE_BYTES, require_size
 
-# In order of preference. Headings are compared without case, spaces, hyphens and underscores.
+# In order of preference, as `heading` spells them.
 IMAGE_HEADINGS = (
     *("image", "images", "imagepath", "imagefile", "imagename", "filename", "filepath", "file", "path"),
     *("photo", "img", "imageid", "imageindex", "imagefilename", "imgpath", "imgname", "fname"),
 )
-RUN_LENGTH_HEADING = "encodedpixels"
 ANNOTATION_HEADING = "annotationid"  # Label Studio's
+WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 _TITLE_ROWS = 100
 _DELIMITERS = ",;\t|"
-_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 
 
 def heading(cell: str) -> str:
+    """Headings are compared without case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_-]", "", class_key(cell.removeprefix("# "))).removesuffix(":")
 
 
@@ -63,24 +64,20 @@ class Sheet:
             for number, entry in enumerate(self.objects, 1):
                 yield number, [_as_cell(entry.get(key)) for key in self.cells]
             return
-        long_column = self.column([RUN_LENGTH_HEADING, ANNOTATION_HEADING])  # Both come with masks in cells.
-        if long_column is not None:
-            csv.field_size_limit(max(csv.field_size_limit(), MAX_RUN_LENGTHS))
-        lines = read_lines(self.path, MAX_LINE if long_column is None else MAX_RUN_LENGTHS)
-        below = (line.rstrip(" \r\n") + "\n" for line in islice(lines, self.number, None))
-        number, keys = self.number, list(map(class_key, self.cells))[::-1]
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+        lines = (line.rstrip(" \r\n") + "\n" for line in islice(read_lines(self.path), self.number, None))
+        number, keys, last = self.number, list(map(class_key, self.cells)), self.width - 1
         try:
             # Strict, or an unclosed quote would swallow the rows below it.
-            for row in csv.reader(below, delimiter=self.delimiter, skipinitialspace=True, strict=True):
+            for row in csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True):
                 number += 1
-                if long_column is None and max(map(len, row), default=0) > MAX_CELL:
-                    raise ValueError(
-                        f"{self.path}, row {number} has a cell past the limit of {MAX_CELL:,} characters."
-                    )
-                cells = [cell.strip() for cell in row]
-                cells += [""] * (len(self.cells) - len(cells))
-                # Joined files repeat their header. The last cells repeat most, so their keys are cached.
-                if any(cells) and not all(map(str.__eq__, map(class_key, cells[len(keys) - 1 :: -1]), keys)):
+                cells = [*map(str.strip, row), *[""] * (len(keys) - len(row))]
+                # Joined files repeat their header.
+                is_header = (
+                    cells[last].lower() == self.cells[last].lower()
+                    and list(map(class_key, cells[: len(keys)])) == keys
+                )
+                if any(cells) and not is_header:
                     yield number, cells
         except csv.Error as error:
             raise ValueError(
@@ -91,19 +88,19 @@ class Sheet:
 
 def open_sheet(path: Path, rank: Callable[[Sheet], Any], needs: str, advice: str = "") -> Sheet:
     """The row near the top, and the delimiter, that `rank` puts highest. It gives None for no header."""
-    if path.suffix.lower() in _WORKBOOKS:
+    if path.suffix.lower() in WORKBOOKS:
         raise ValueError(f'{path} is a workbook. Save its table as "CSV UTF-8".')
-    if (objects := _read_objects(path)) is not None:
-        keys = list(dict.fromkeys(key for entry in objects for key in entry))
-        sheets, first = [Sheet(path, keys, objects=objects)], ",".join(keys)
+    if path.suffix.lower() in (".json", ".jsonl", ".parquet"):
+        sheets = [sheet_of(_read_objects(path), path)]
+        first = ",".join(sheets[0].cells)
     else:
-        lines = list(islice(read_lines(path, MAX_RUN_LENGTHS), _TITLE_ROWS))
+        lines = list(islice(read_lines(path), _TITLE_ROWS))
         first = next((line.strip() for line in lines if line.strip()), "")
         sheets = [
             Sheet(path, [cell.strip() for cell in cells], number, delimiter)
             for number, line in enumerate(lines, 1)
             for delimiter in _DELIMITERS
-            for cells in csv.reader([line[:MAX_LINE]], delimiter=delimiter, skipinitialspace=True)
+            for cells in csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True)
         ]
     candidates = [sheet for sheet in sheets if sum(map(bool, sheet.cells)) > 1 and rank(sheet) is not None]
     if not candidates:
@@ -112,59 +109,48 @@ def open_sheet(path: Path, rank: Callable[[Sheet], Any], needs: str, advice: str
     return max(candidates, key=rank)
 
 
-def _read_objects(path: Path) -> list[dict[str, Any]] | None:
-    suffix = path.suffix.lower()
-    if suffix not in (".json", ".jsonl", ".parquet"):
-        return None
-    require_size(path, MAX_TABLE_BYTES, "a table or list")
-    if suffix == ".parquet":
-        objects = _read_parquet(path)
-    elif suffix == ".json":
-        objects = parse_json(path.read_bytes(), path)
-    else:
-        lines = enumerate(read_lines(path), 1)
-        objects = [parse_json(line, f"{path}, line {number}") for number, line in lines if line.strip()]
+def sheet_of(objects: Any, path: Path) -> Sheet:
+    """A list of JSON objects as rows. Label Studio's full export gives a row for each annotation."""
     if not isinstance(objects, list) or not all(isinstance(entry, dict) for entry in objects):
         raise ValueError(f"{path} is not a table: it must hold one JSON object for each row.")
     if objects and all(isinstance(task.get("data"), dict) and "annotations" in task for task in objects):
-        return _label_studio_rows(objects, path)
-    return objects
+        with parsing(path):
+            objects = [
+                task["data"] | _label_studio_row(annotation)
+                for task in objects
+                for annotation in task["annotations"]  # A model's `predictions` are not labels.
+                if not annotation.get("was_cancelled")
+            ]
+    return Sheet(path, list(dict.fromkeys(key for entry in objects for key in entry)), objects=objects)
 
 
-def _label_studio_rows(tasks: list[dict[str, Any]], path: Path) -> list[dict[str, Any]]:
-    """A row for each annotation in its full JSON export. A model's `predictions` are not tags."""
-    try:
-        return [
-            {
-                **task["data"],
-                "annotation_id": annotation.get("id", 0),
-                "annotator": annotation.get("completed_by"),
-                "tags": [result["value"] for result in annotation["result"] if "value" in result],
-            }
-            for task in tasks
-            for annotation in task["annotations"]
-            if not annotation.get("was_cancelled")
-        ]
-    except (KeyError, TypeError, AttributeError):
-        raise ValueError(f"{path}: each of Label Studio's annotations needs a list under `result`.") from None
+def _label_studio_row(annotation: dict[str, Any]) -> dict[str, Any]:
+    """As its CSV export has it."""
+    regions = [
+        result["value"] | {key: result[key] for key in ("original_width", "original_height") if key in result}
+        for result in annotation["result"]
+        if "value" in result
+    ]
+    return {
+        "annotation_id": annotation.get("id", 0),
+        "annotator": annotation.get("completed_by"),
+        "tags": regions,
+    }
 
 
-def parse_json(content: str | bytes, where: object, **options: Any) -> Any:
-    try:
-        return json.loads(content, **options)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{where} is not valid JSON: {error}.") from None
-
-
-def _read_parquet(path: Path) -> Any:
+def _read_objects(path: Path) -> Any:
+    require_size(path, MAX_TABLE_BYTES, "a table or list")
+    if path.suffix.lower() == ".json":
+        return parse_json(path.read_bytes(), path)
+    if path.suffix.lower() == ".jsonl":
+        lines = enumerate(read_lines(path), 1)
+        return [parse_json(line, f"{path}, line {number}") for number, line in lines if line.strip()]
     try:
         from pyarrow import parquet
     except ImportError:
         raise ImportError(f'{path} needs pyarrow: pip install "wsseg[parquet]". Or save it as CSV.') from None
-    try:
+    with parsing(f"{path} is not a Parquet table"):
         return parquet.read_table(path).to_pylist()
-    except (ValueError, OSError) as error:
-        raise ValueError(f"{path} is not a Parquet table: {error}") from None
 
 
 def _as_cell(value: Any) -> str:

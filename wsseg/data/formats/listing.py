@@ -1,45 +1,51 @@
 """Every file under `data.root`, so that whatever no reader takes can be named."""
 
 import fnmatch
+import json
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from posixpath import basename, dirname, join, splitext
 
-from wsseg.data.bundle import Bundle
-from wsseg.data.files import child, fold, walk
-from wsseg.data.photos import PHOTO_SUFFIXES, is_photo
-from wsseg.data.records import Faults, Record, some_of
+from wsseg.data.faults import LISTED, Faults, some_of, summary
+from wsseg.data.files import Bundle, fold, walk
+from wsseg.data.images import IMAGE_SUFFIXES, is_photo
+from wsseg.data.labels_folder import MARKER
+from wsseg.data.records import Record
+from wsseg.files import RECORD
 
-# Where our commands, and their loggers, write when they are run from inside the data's folder.
-_OUTPUT_FOLDERS = ("outputs", "overlays", "multirun", "lightning_logs", "wandb")
-_PREDICTED = ("predictions.json", "predictions.csv", "masks/", "overlays/", "coco.json", "yolo/", "cvat.zip")
-# A file that marks a folder as ours, and how the names of the results beside it start.
+# A file that marks a folder as wsseg's, and how the names of the results beside it start.
 _RESULTS = {
-    "predictions.json": (*_PREDICTED, "geotiff/"),
+    "predictions.json": (
+        "predictions.json",
+        "predictions.csv",
+        "masks/",
+        "overlays/",
+        "coco.json",
+        "yolo/",
+        "cvat.zip",
+        "geotiff/",
+    ),
     "metrics.json": ("metrics.json", "report.html", "pictures/"),
     "label_next.csv": ("label_next", "doubtful_tags"),
 }
 _NOTES = re.compile(
-    r"(.*/)?((readme|licen[cs]e|citation)[^/]*|[^/]*\.(md|py|ipynb|sh|cache)|obj\.data|DICOMDIR)",
-    re.IGNORECASE,
+    r"(.*/)?((readme|licen[cs]e|citation)[^/]*|[^/]*\.(md|py|ipynb|sh|cache)|obj\.data|DICOMDIR)", re.I
 )
-_SHOWN = 20
 
 
 class Listing(Bundle):
     """`images` are for the readers to account for; other files are `unread` until one takes them.
 
-    `unused` names what is understood not to be data: our own results, notes, and `data.ignore`.
+    `unused` names what is understood not to be data: wsseg's own results, notes, and `data.ignore`.
     """
 
     def __init__(self, root: Path, ignore: Sequence[str], labels: Iterable[Path], faults: Faults) -> None:
         self.root, self.faults = root, faults
-        self.unused = [f"{path.name}/ (results)" for name in _OUTPUT_FOLDERS if (path := child(root, name))]
-        names = self._without_results(walk(root, skip=_OUTPUT_FOLDERS))
+        self.unused: list[str] = []
+        names = self._without_results(walk(root))
         for pattern in ignore:
             names = self._without_ignored(names, pattern)
         for path in labels:
@@ -48,15 +54,13 @@ class Listing(Bundle):
         self.images = [name for name in names if is_photo(root, name)]
         self.unread = set(names).difference(self.images)
 
-    def take(self, name: str) -> Path:
-        self.unread.discard(name)
+    def take(self, name: str | Path) -> Path:
+        """Account for a file, which may lie anywhere."""
+        self.unread.discard(self.shown(self.root / name))
         return self.root / name
 
-    def take_path(self, path: Path) -> str:
-        """Account for a file that a key names, which may lie anywhere. Gives the name to show it by."""
-        name = (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
-        self.unread.discard(name)
-        return name
+    def shown(self, path: Path) -> str:
+        return (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
 
     def at_root(self, *file_names: str) -> str | None:
         """The first of these unread files, given in lower case, that lies in the root itself."""
@@ -64,7 +68,7 @@ class Listing(Bundle):
         return next((present[name] for name in file_names if name in present), None)
 
     def text(self, name: str) -> str:
-        self.take(name)
+        self.unread.discard(name)
         return super().text(name)
 
     def other_types(self) -> str:
@@ -81,23 +85,26 @@ class Listing(Bundle):
             )
 
     def _without_results(self, names: list[str]) -> list[str]:
-        """A run or a prediction written among the images must not turn its pictures into data."""
-        starts: list[str] = []
-        for name in names:
-            folder, _, file_name = name.rpartition("/")
-            if file_name == "config.yaml" and (self.root / folder / "checkpoints").exists():
-                starts += [f"{folder}/"] if folder else []
-            elif file_name in _RESULTS and _is_ours(self.root / name):
-                starts += [join(folder, start) for start in _RESULTS[file_name]]
+        """Results among the images are known by their own files, never by a folder's name."""
+        starts = tuple(sorted({start for name in names for start in self._results_marked_by(name)}))
         if "masks/" in starts and (self.root / "masks").is_dir():
             self.faults.warnings.append(
                 "masks/ lies beside a predictions.json, so it holds predicted masks, and is not used for "
                 "scoring. If they are true masks, give data.masks=masks."
             )
-        prefixes = tuple(sorted(starts))
-        ours = {next(filter(name.startswith, prefixes)) for name in names if name.startswith(prefixes)}
-        self.unused += [f"{some_of(sorted(ours), _SHOWN)} (results)"] if ours else []
-        return [name for name in names if not name.startswith(prefixes)]
+        ours = {next(filter(name.startswith, starts)) for name in names if name.startswith(starts)}
+        names = [name for name in names if not name.startswith(starts)]
+        recorded = _recorded(self.root, names).intersection(names)
+        found = [some_of(sorted(ours), LISTED), summary(recorded)]
+        self.unused += [f"{', '.join(filter(None, found))} (results)"] if any(found) else []
+        return [name for name in names if name not in recorded]
+
+    def _results_marked_by(self, name: str) -> Iterator[str]:
+        folder, _, file_name = name.rpartition("/")
+        if folder and (file_name == MARKER or file_name.endswith(".wandb") or _is_run(self.root, name)):
+            yield f"{folder}/"
+        elif file_name in _RESULTS and (file_name != "metrics.json" or _is_a_score(self.root / name)):
+            yield from (join(folder, start) for start in _RESULTS[file_name])
 
     def _without_ignored(self, names: list[str], pattern: str) -> list[str]:
         text = fold(pattern.replace("\\", "/")).removeprefix("./").rstrip("/")
@@ -115,34 +122,41 @@ class Listing(Bundle):
         return kept
 
 
-def summary(names: Iterable[str]) -> str:
-    """Files by their top folder and type, so that a thousand of one kind do not hide one of another."""
-    kinds = defaultdict(list)
-    for name in sorted(names):
-        kinds[name.partition("/")[0] if "/" in name else "", splitext(name)[1].lower()].append(name)
-    return some_of(
-        [
-            ", ".join(alike) if len(alike) < 4 else f"{alike[0]} and {len(alike) - 1:,} like it"
-            for alike in kinds.values()
-        ],
-        _SHOWN,
-    )
-
-
 def name_unlisted(root: Path, read: Sequence[str], keys: str, records: Sequence[Record]) -> str:
     """The files that are named after none of the records, and whose names start with none of `read`."""
     stems = {splitext(basename(record.name))[0] for record in records}
-    names = (name for name in walk(root) if not name.startswith(tuple(read)))
-    rest = [name for name in names if splitext(basename(name))[0] not in stems]
+    rest = [
+        name
+        for name in walk(root)
+        if not name.startswith(tuple(read)) and splitext(basename(name))[0] not in stems
+    ]
     return f"{summary(rest)} (not in {keys})" if rest else ""
 
 
-def _is_ours(mark: Path) -> bool:
-    if mark.name != "metrics.json" or (mark.parent / "report.html").exists():
-        return True
-    with suppress(OSError), mark.open("rb") as file:
-        return b'"tag_map"' in file.read(1024)
+def _is_run(root: Path, name: str) -> bool:
+    return name.endswith("/config.yaml") and (root / dirname(name) / "checkpoints").exists()
+
+
+def _is_a_score(metrics: Path) -> bool:
+    with suppress(OSError), metrics.open("rb") as file:
+        return (metrics.parent / "report.html").exists() or b'"tag_map"' in file.read(1024)
     return False
+
+
+def _recorded(root: Path, names: Sequence[str]) -> set[str]:
+    """The files that a command has recorded as its own."""
+    folders = {
+        "/".join(path.split("/")[:depth])
+        for path in set(map(dirname, names))
+        for depth in range(path.count("/") + 2)
+    }
+    found = set()
+    for folder in folders:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            found |= {
+                join(folder, entry[0]) for entry in json.loads((root / folder / RECORD).read_bytes())["files"]
+            }
+    return found
 
 
 def _without_labels(names: list[str], root: Path, path: Path) -> list[str]:
@@ -152,11 +166,19 @@ def _without_labels(names: list[str], root: Path, path: Path) -> list[str]:
         return names
     inner = path.relative_to(root).as_posix()
     within = {name for name in names if inner in (name, ".") or name.startswith(f"{inner}/")}
+    documents = {name for name in within if name.endswith((".json", ".geojson", ".xml"))}
     if inner in (".", "masks"):  # These hold more than labels to train on.
-        within = {name for name in within if name.endswith(".json")}
-    elif any(name.endswith((".json", ".txt")) for name in within) and not (path / "labelmap.txt").exists():
-        # LabelMe and YOLO files may lie beside the data's own images, or beside copies of them.
-        images = {name for name in within if splitext(name)[1].lower() in PHOTO_SUFFIXES}
-        elsewhere = {name.rpartition("/")[2] for name in names if name not in within}
-        within -= {name for name in images if name.rpartition("/")[2] not in elsewhere and path.is_dir()}
+        within = documents
+    elif (
+        path.is_dir()
+        and (documents or any(name.endswith(".txt") for name in within))
+        and not (path / "labelmap.txt").exists()
+    ):
+        # Such files may lie beside the data's own images, or beside copies of them.
+        elsewhere = {basename(name) for name in names if name not in within}
+        within -= {
+            name
+            for name in within
+            if name.lower().endswith(IMAGE_SUFFIXES) and basename(name) not in elsewhere
+        }
     return [name for name in names if name not in within]

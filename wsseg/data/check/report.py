@@ -4,8 +4,7 @@ import unicodedata
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from wsseg.data.classes import printable
-from wsseg.data.records import Faults
+from wsseg.data.faults import Faults, printable
 
 
 class SplitCounts(NamedTuple):
@@ -36,7 +35,7 @@ class Report(Faults):
     origin: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        """How the data was read, its photos per class and split, the warnings, and last the errors."""
+        """How the data was read, its images per class and split, the warnings, and last the errors."""
         facts = self.origin | self._scoring()
         sections = [
             [f"{label + ':':<9}{printable(text)}" for label, text in facts.items()],
@@ -51,8 +50,8 @@ class Report(Faults):
         if val is None or not val.photos:
             return {}
         if not val.with_mask:
-            return {"Scores": "tags only, as no val photo has a mask"}
-        return {"Scores": f"tags, and mIoU on the masks of {val.with_mask:,} of {val.photos:,} val photos"}
+            return {"Scores": "tags only, as no val image has a mask"}
+        return {"Scores": f"tags, and mIoU on the masks of {val.with_mask:,} of {val.photos:,} val images"}
 
     def _table(self) -> list[str]:
         """A class's number is its value in masks."""
@@ -64,7 +63,7 @@ class Report(Faults):
         totals = [
             ("    no tags", [split.untagged for split in splits]),
             ("    with a mask", [split.with_mask for split in splits]),
-            ("    all photos", [split.photos for split in splits]),
+            ("    all images", [split.photos for split in splits]),
         ]
         width = max(_columns(label) for label, _ in classes + totals)
 

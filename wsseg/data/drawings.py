@@ -5,16 +5,14 @@ import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from itertools import accumulate, pairwise, zip_longest
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+from pycocotools import mask as coco_masks
 
+from wsseg.data.faults import parsing
 from wsseg.data.limits import MAX_OUTLINE, require_pixels
 from wsseg.data.masks import IGNORED
 
@@ -27,35 +25,35 @@ class Drawing(ABC):
     objects: tuple[Any, ...] = ()
     size: tuple[int, int] | None = None  # None: the image's own
 
-    def read(self, read_size: Callable[[], tuple[int, int]]) -> Tensor:
+    def draw(self, read_size: Callable[[], tuple[int, int]]) -> np.ndarray:
+        """uint8 (H, W)."""
         height, width = self.size or read_size()
         require_pixels(width, height, self.path)
-        return torch.from_numpy(self._draw(height, width))
+        with parsing(f"{self.path} has an object that cannot be drawn"):
+            return self._draw(np.zeros((height, width), np.uint8))
 
     @abstractmethod
-    def _draw(self, height: int, width: int) -> np.ndarray:
-        """uint8 (H, W)."""
+    def _draw(self, mask: np.ndarray) -> np.ndarray:
+        """The blank `mask`, or another array, with the objects on it."""
 
     def digest(self) -> str:
         return hashlib.sha256(repr(self.objects).encode()).hexdigest()
 
 
 class Outlines(Drawing):
-    """Each object is a mask value, and pickled polygons or runs in COCO's forms."""
+    """Each object is a mask value and a pickled outline: COCO's polygons or runs, or {"rings": polygons}.
 
-    def _draw(self, height: int, width: int) -> np.ndarray:
-        mask = np.zeros((height, width), np.uint8)
-        try:
-            layers = [
-                (value, _run_lengths(pickle.loads(runs), height, width)) for value, runs in self.objects
-            ]
-            drawn = [(value, runs) for value, runs in layers if runs is not None]
-            # Crowds lie at the back, and small objects in front of the large ones that they overlap.
-            drawn.sort(key=lambda layer: (layer[0] != IGNORED, -int(mask_tools().area(layer[1]))))
-            for value, runs in drawn:
-                mask[mask_tools().decode(runs) > 0] = value
-        except (ValueError, TypeError, KeyError, OverflowError) as error:
-            raise ValueError(f"{self.path} has a segmentation that cannot be drawn: {error}.") from None
+    Of rings, the first is the outer edge and the others are holes.
+    """
+
+    def _draw(self, mask: np.ndarray) -> np.ndarray:
+        layers = [
+            (value, _run_lengths(pickle.loads(outline), *mask.shape)) for value, outline in self.objects
+        ]
+        # Crowds lie at the back, and small objects in front of the large ones that they overlap.
+        layers.sort(key=lambda layer: (layer[0] != IGNORED, -int(coco_masks.area(layer[1]))))
+        for value, runs in layers:
+            mask[coco_masks.decode(runs) > 0] = value
         return mask
 
     def digest(self) -> str:
@@ -63,45 +61,45 @@ class Outlines(Drawing):
         return hashlib.sha256(repr(objects).encode()).hexdigest()
 
 
+@dataclass(frozen=True)
 class EncodedPixels(Drawing):
-    """Each object is a mask value, and Kaggle's runs: starts from 1 and lengths, down the columns.
+    """Each object is a mask value, and Kaggle's runs: starts from 1 and lengths, down the columns."""
 
-    Runs never overlap. If they seem to, each start counts from the end of the run before, as SIIM-ACR's do.
-    """
+    is_relative: bool = False  # Each start counts from the end of the run before.
 
-    def _draw(self, height: int, width: int) -> np.ndarray:
-        mask = np.zeros(height * width, np.uint8)
+    def _draw(self, mask: np.ndarray) -> np.ndarray:
+        flat = mask.ravel()
         for value, text in self.objects:
-            numbers = [int(word) if word.isdecimal() and len(word) < 12 else -1 for word in text.split()]
-            runs = list(zip_longest(numbers[::2], numbers[1::2], fillvalue=-1))
-            fits_as_offsets = min(numbers, default=0) >= 0 and sum(numbers) <= mask.size
-            if fits_as_offsets and any(sum(run) > later[0] for run, later in pairwise(sorted(runs))):
-                starts = list(accumulate(numbers, initial=1))[1::2]
-                runs = [(start, length) for start, (_, length) in zip(starts, runs, strict=True)]
+            numbers = list(map(int, text.split()))
+            starts = list(accumulate(numbers, initial=1))[1::2] if self.is_relative else numbers[::2]
+            runs = list(zip_longest(starts, numbers[1::2], fillvalue=-1))
+            if any(sum(run) > later[0] > run[0] for run, later in pairwise(sorted(runs))) or (
+                starts != sorted(starts) and sum(numbers) <= flat.size
+            ):
+                raise ValueError(
+                    "its runs overlap. If each counts from the one before, give data.relative_runs=true"
+                )
             for start, length in runs:
-                if start < 1 or not 0 <= length <= mask.size + 1 - start:
-                    raise ValueError(
-                        f"{self.path}: EncodedPixels must be pairs of start and length in {width}x{height}."
-                    )
-                mask[start - 1 : start - 1 + length] = value
-        return mask.reshape(width, height).T.copy()
+                if start < 1 or not 0 <= length <= flat.size + 1 - start:
+                    raise ValueError("EncodedPixels must be pairs of start and length within the image")
+                flat[start - 1 : start - 1 + length] = value
+        return flat.reshape(mask.shape[::-1]).T.copy()
 
 
-@cache
-def mask_tools() -> ModuleType:
-    try:
-        from pycocotools import mask
-    except ImportError:
-        raise ImportError(
-            "data=coco, and polygons in any format, need pycocotools: "
-            'pip install pycocotools (or, in a clone: pip install ".[coco]")'
-        ) from None
-    return mask
+def encoded(region: np.ndarray) -> dict[str, Any]:
+    """A boolean (H, W) array as COCO's compressed runs."""
+    runs = coco_masks.encode(np.asfortranarray(region, np.uint8))
+    return {"size": runs["size"], "counts": runs["counts"].decode()}
 
 
-def _run_lengths(outline: Any, height: int, width: int) -> dict[str, Any] | None:
+def _run_lengths(outline: Any, height: int, width: int) -> dict[str, Any]:
     """An outline in pycocotools' own form. Its C code trusts its input, so that is checked here."""
-    tools = mask_tools()
+    if isinstance(outline, dict) and "rings" in outline:
+        outer, *holes = outline["rings"]
+        inside, cut = (
+            coco_masks.decode(_run_lengths(each, height, width)) for each in ([outer], holes or [[]])
+        )
+        return encoded(inside > cut)
     if isinstance(outline, dict):
         if list(map(int, outline["size"])) != [height, width]:
             raise ValueError(f"its size is {outline['size']}, but the image's is {[height, width]}")
@@ -109,7 +107,7 @@ def _run_lengths(outline: Any, height: int, width: int) -> dict[str, Any] | None
         counts = _expand_counts(counts) if isinstance(counts, str) else list(map(int, counts))
         if min(counts) < 0 or sum(counts) != height * width:
             raise ValueError("its run lengths do not add up to the image's size")
-        return tools.frPyObjects({"size": [height, width], "counts": counts}, height, width)
+        return coco_masks.frPyObjects({"size": [height, width], "counts": counts}, height, width)
 
     polygons = [
         np.array(points, float) for points in (outline if isinstance(outline[0], list) else [outline])
@@ -121,8 +119,8 @@ def _run_lengths(outline: Any, height: int, width: int) -> dict[str, Any] | None
     if sum(np.abs(np.diff(points.reshape(-1, 2), axis=0)).sum() for points in polygons) > MAX_OUTLINE:
         raise ValueError(f"its polygons are past the limit of {MAX_OUTLINE:,} pixels in length")
     # Fewer than three corners enclose nothing, and pycocotools would take two for a box.
-    closed = [points.ravel().tolist() for points in polygons if points.size >= 6]
-    return tools.merge(tools.frPyObjects(closed, height, width)) if closed else None
+    closed = [points.ravel().tolist() for points in polygons if points.size >= 6] or [[0.0] * 6]
+    return coco_masks.merge(coco_masks.frPyObjects(closed, height, width))
 
 
 def _expand_counts(text: str) -> list[int]:

@@ -1,0 +1,217 @@
+"""A data set: its classes, its splits and how its pixels are read."""
+
+import contextlib
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from heapq import nsmallest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from wsseg.data.decoders import open_image
+from wsseg.data.faults import Faults
+from wsseg.data.files import spread
+from wsseg.data.images import open_bands
+from wsseg.data.masks import IGNORED
+from wsseg.data.pixels import PixelFormat
+from wsseg.data.records import FileRecord, Record, Split
+from wsseg.data.run_split import SIDES, short_hash
+from wsseg.files import write_atomically
+
+_JPEG_SUFFIXES = (".jpg", ".jpeg")
+_PROBED, _MEASURED_DEEP, _MEASURED_PLAIN = 256, 64, 8  # images
+_LEAST_MASKS = 3  # to tell that there is no background
+
+
+class PhotoSet:
+    """Classes and named splits. A split is read when first asked for, so scoring need not read `train`.
+
+    `open_dataset` makes one. Its `background` is false where every pixel belongs to a class, and its
+    `pixels` is how the records read their files.
+
+    Args:
+        classes: The names, in the order of their values in masks.
+        read_split: Gives the records and the faults of the split with that name.
+        split_names: The splits that a check covers by default.
+        faults: Those that belong to no one split.
+        origin: Tells the user how the files were understood, such as where the tags came from.
+        name_unread: Names the files that these records leave over, in a layout that is read by its lists.
+
+    Example:
+        >>> photo_set = open_dataset({"name": "shapes"})
+        >>> [photo_set.classes[tag] for tag in photo_set.split("val")[0].tags]
+    """
+
+    def __init__(
+        self,
+        classes: Sequence[str],
+        read_split: Callable[[str], Split],
+        split_names: Sequence[str] = ("train", "val"),
+        faults: Faults | None = None,
+        origin: Mapping[str, str] | None = None,
+        name_unread: Callable[[Sequence[Record]], str] | None = None,
+    ) -> None:
+        self.classes = tuple(classes)
+        self.read_split = read_split
+        self.split_names = tuple(split_names)
+        self.faults = faults or Faults()
+        self.origin = dict(origin or {})
+        self.name_unread = name_unread
+        self.chose_order = False  # The order of the classes is wsseg's, and not the data's own.
+        self.copies: list[list[str]] | None = (
+            None  # the names of identical files, if the reader looked for them
+        )
+        self.tile: int | None = None
+        self.given_background: bool | None = None
+        self.given_pixels = PixelFormat()
+        self.measures_pixels = True
+        self._as_read: dict[str, Split] = {}
+        self._splits: dict[str, Split] = {}
+
+    def split(self, name: str) -> Sequence[Record]:
+        """The split's records. Raises if any of them could not be read: none is ever dropped in silence."""
+        split = self.split_with_faults(name)
+        Faults(self.faults.errors + split.errors).raise_for_errors()
+        return split.records
+
+    def split_with_faults(self, name: str) -> Split:
+        if name not in self._splits:
+            split = self._split_as_read(name)
+            # JPEGs have no range to measure, so scoring them still reads no other split.
+            may_be_deep = any(not one.name.lower().endswith(_JPEG_SUFFIXES) for one in _files(split.records))
+            pixels = self.pixels if may_be_deep else self.given_pixels
+            self._splits[name] = replace(
+                split, records=[self._finished(one, pixels) for one in split.records]
+            )
+        return self._splits[name]
+
+    def _split_as_read(self, name: str) -> Split:
+        if name not in self._as_read:
+            self._as_read[name] = self.read_split(name)
+        return self._as_read[name]
+
+    def _finished(self, record: Record, pixels: PixelFormat) -> Record:
+        if isinstance(record, FileRecord) and pixels != record.pixels:
+            record = replace(record, pixels=pixels)
+        if (source := record.label_source) and not self.background:
+            points = tuple(point for point in source.points if point.value)
+            source = replace(source, points=points, has_background=False)
+            record = replace(
+                record, label_source=source if source.mask or points or source.boxes is not None else None
+            )
+        return record
+
+    def _readable_splits(self, names: Iterable[str]) -> Iterator[list[Record]]:
+        for name in names:
+            with contextlib.suppress(ValueError, OSError):  # A set that is only scored may have no train.
+                yield self._split_as_read(name).records
+
+    @cached_property
+    def pixels(self) -> PixelFormat:
+        """The given format, with what is measured on the training images: the range, if none is given."""
+        if not self.measures_pixels:
+            return self.given_pixels
+        records = next(filter(None, self._readable_splits(self.split_names)), [])
+        return self.given_pixels.measured(_sampled_values(_files(records), self.given_pixels))
+
+    @cached_property
+    def background(self) -> bool:
+        """As given, or else false if every image has a tag and no mask shows background."""
+        if self.given_background is not None:
+            return self.given_background
+        count = 0
+        for records in self._readable_splits(reversed(self.split_names)):
+            if len(self.classes) == 1 or not all(record.tags for record in records):
+                return True
+            for mask in _sampled_masks(records):
+                if not mask.all():
+                    return True
+                count += np.mean(mask == IGNORED) < 0.5  # Scribbles need not touch the background.
+        return bool(count < _LEAST_MASKS)
+
+    def fingerprint(self, splits: Sequence[str] = ("train", "val")) -> str:
+        """A digest of the classes, names, tags, images, labels and scoring masks, wherever they lie."""
+        return fingerprint(self.classes, {name: self.split(name) for name in splits})
+
+    def split_record(self) -> dict[str, Any]:
+        """For a checkpoint's "wsseg_split", from which `RunSplit.from_checkpoint` gives the split again."""
+        import torch
+
+        hashes = {side: [short_hash(name) for name in names] for side, names in self._names().items()}
+        return {"chose_order": self.chose_order} | {
+            side: torch.tensor(hashes[side], dtype=torch.int64) for side in SIDES
+        }
+
+    def split_json(self) -> bytes:
+        """The classes, and the names in train and val. `data.split_from` reads such a file."""
+        record = {"classes": self.classes, "chose_order": self.chose_order, **self._names()}
+        return json.dumps(record, indent=1).encode()
+
+    def write_split(self, path: Path) -> None:
+        write_atomically(path, self.split_json())
+
+    def _names(self) -> dict[str, list[str]]:
+        return {side: [record.name for record in self.split_with_faults(side).records] for side in SIDES}
+
+    def settled(self) -> "PhotoSet":
+        """A copy that can be pickled. It holds the splits that have been read, and can read no other."""
+        other = PhotoSet(self.classes, self._splits.__getitem__, list(self._splits), self.faults, self.origin)
+        other.background, other.pixels = self.background, self.pixels
+        other.chose_order, other.tile, other._splits = self.chose_order, self.tile, self._splits
+        return other
+
+
+def fingerprint(classes: Sequence[str], splits: Mapping[str, Iterable[Record]]) -> str:
+    digest = hashlib.sha256(json.dumps(classes).encode())
+    for name, records in splits.items():
+        for record in records:
+            mask = "" if name == "train" else record.mask_digest()
+            labels = record.label_source.digest() if record.label_source else []
+            digest.update(
+                json.dumps([name, record.name, record.tags, record.photo_digest(), mask, *labels]).encode()
+            )
+    return digest.hexdigest()[:16]
+
+
+def _files(records: Sequence[Record]) -> list[FileRecord]:
+    return [record for record in records if isinstance(record, FileRecord)]
+
+
+def _sampled_values(records: list[FileRecord], pixels: PixelFormat) -> Iterator[np.ndarray]:
+    """Of a sample that adding images hardly changes, and that no folder fills alone. JPEGs come last."""
+
+    def order(record: FileRecord) -> tuple[bool, int]:
+        return record.name.lower().endswith(_JPEG_SUFFIXES), zlib.crc32(os.fsencode(record.name))
+
+    room = {True: _MEASURED_DEEP, False: _MEASURED_PLAIN}
+    for record in nsmallest(_PROBED, records, key=order):
+        with contextlib.suppress(ValueError, OSError):  # The check names a bad file.
+            with open_image(record.path) as decoder:
+                is_deep = decoder.header.is_deep
+            room[is_deep] -= 1
+            if room[is_deep] >= 0:
+                with open_bands(record.path, pixels, least_size=(64, 64)) as bands:
+                    yield bands.with_data()
+
+
+def _sampled_masks(records: Sequence[Record]) -> Iterator[np.ndarray]:
+    """For scoring or for training. A blank one to train on has not been drawn yet."""
+    masked = [record for record in records if record.has_mask or record.has_labels]
+    for record in spread(masked, _PROBED):
+        with contextlib.suppress(ValueError, OSError):  # The check names a bad mask.
+            if mask := getattr(record, "mask", None):
+                yield mask.draw(record.read_size)
+            elif record.has_mask:
+                yield np.asarray(record.read_mask())
+            if (
+                (source := record.label_source)
+                and source.mask
+                and (drawn := source.mask.draw(record.read_size)).any()
+            ):
+                yield drawn

@@ -1,0 +1,338 @@
+"""Image files as their own values: through Pillow, tifffile or pydicom, which follow the metadata."""
+
+import io
+import logging
+import math
+import operator
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError, features
+
+from wsseg.data.limits import MAX_PIXELS, require_pixels
+
+DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
+HEIC_SUFFIXES = (".heic", ".heif")
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+# Left open, the list would include formats that start other programs, such as EPS.
+_PILLOW_FORMATS = ["JPEG", "PNG", "BMP", "GIF", "PPM"]
+_PILLOW_FORMATS += [name.upper() for name in ("webp", "avif") if name in features.get_supported_modules()]
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_COLOUR_MODELS = {"SEPARATED": "CMYK", "YCBCR": "YCbCr", "CIELAB": "LAB"}  # TIFF's names, and Pillow's
+_JPEG_END = b"\xff\xd9"
+
+# Pillow's own limit is below a 200-megapixel phone camera, and can only be set for the whole process.
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+logging.getLogger("tifffile").addHandler(logging.NullHandler())  # It logs what it then raises.
+
+
+class Header(NamedTuple):
+    size: tuple[int, int]  # the upright (H, W)
+    bands: int = 3  # on each page
+    pages: int = 1
+    is_deep: bool = False  # more than 8 bits
+    has_alpha: bool = False  # The last band is marked as alpha.
+    orientation: int = 1  # as EXIF numbers it
+    is_tiff: bool = False
+    may_lack_data: bool = False
+
+
+class Raster(NamedTuple):
+    values: np.ndarray  # upright (H, W, pages * bands)
+    no_data: np.ndarray | None = None  # bool (H, W), as the file declares it
+    palette: np.ndarray | None = None  # uint8 (N, 3 or 4), if the values are indices
+    white: int | None = None  # the highest value, if the file states a depth other than its type's
+
+
+class Decoder(ABC):
+    """An open image, of which only the header has been read."""
+
+    header: Header
+
+    @abstractmethod
+    def read(self) -> Raster: ...
+
+    @abstractmethod
+    def is_whole(self) -> bool:
+        """True if the file is known not to be cut short, without decoding it."""
+
+    def reduce_to(self, size: tuple[int, int]) -> None:  # noqa: B027
+        """Allow `read` to give a smaller image, down to this upright (H, W), where that is quicker."""
+
+
+@contextmanager
+def open_image(path: str | Path, content: bytes | None = None) -> Iterator[Decoder]:
+    """Open a file, or its `content`, within the limits. Faults, also those met in decoding, name it."""
+    with _open_file(path) if content is None else io.BytesIO(content) as file:
+        if not (start := file.read(132)):
+            raise ValueError(f"{path} is empty.")
+        file.seek(0)
+        decoder: Decoder
+        with _naming_faults(path):
+            if start[128:] == b"DICM" or str(path).lower().endswith(DICOM_SUFFIXES):
+                decoder = DicomDecoder(file)
+            elif start.startswith(_TIFF_STARTS):
+                decoder = TiffDecoder(file)
+            else:
+                decoder = PillowDecoder(Image.open(file, formats=_PILLOW_FORMATS), file)
+        (height, width), bands, pages = decoder.header[:3]
+        require_pixels(width, height, path, bands * pages)
+        with _naming_faults(path):
+            yield decoder
+
+
+def _open_file(path: str | Path) -> BinaryIO:
+    if not os.path.isfile(path):
+        raise FileNotFoundError(f"{path} is missing.")
+    return open(path, "rb")
+
+
+@contextmanager
+def _naming_faults(path: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise ValueError(f"{path} is past the limit of {MAX_PIXELS // 10**6} megapixels.") from None
+    except UnidentifiedImageError:
+        if str(path).lower().endswith(HEIC_SUFFIXES):
+            raise ValueError(f"{path} is a HEIC image, which cannot be read. Convert it to JPEG.") from None
+        raise ValueError(f"{path} is not an image, or its header is damaged.") from None
+    except ImportError as error:
+        hint = ' For DICOM files: pip install "wsseg[dicom]".' if error.name == "pydicom" else ""
+        raise ImportError(f"{path} cannot be decoded: {error}.{hint}") from None
+    except Exception as error:  # The libraries meet a damaged file with whatever error comes first.
+        cause = "it does not fit in memory" if isinstance(error, MemoryError) else str(error).rstrip(".")
+        raise ValueError(f"{path} cannot be decoded: {cause}.") from error
+
+
+def _turned(values: np.ndarray, orientation: int) -> np.ndarray:
+    """(H, W, ...) as stored -> upright."""
+    if orientation in (5, 6, 7, 8):
+        values = values.swapaxes(0, 1)
+    return values[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+
+
+class PillowDecoder(Decoder):
+    def __init__(self, image: Any, file: BinaryIO | None = None) -> None:
+        self.image, self.file = image, file
+        orientation = 1
+        with suppress(Exception):  # Viewers show an image with broken metadata as it is stored.
+            # The base class's method, as PNG's own decodes the image. Pillow turns a TIFF itself.
+            stated = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+            orientation = stated if stated in _TURNS and image.format != "TIFF" else 1
+        # Pillow cuts 16-bit colour to 8 bits. A PNG then has a raw mode such as RGB;16B, and a PPM a maximum.
+        codec, _, _, arguments = image.tile[0] if file and image.tile else ("", 0, 0, "")
+        self.white = int(arguments[1]) if codec == "ppm" and image.mode == "RGB" else None
+        self.is_cut = (self.white or 0) > 255 or (
+            codec == "zip" and ";16" in arguments and image.mode[0] != "I"
+        )
+        is_deep, is_grey = (
+            self.is_cut or image.mode[0] in "IF",
+            image.mode[0] in "1LIF" and image.mode != "LAB",
+        )
+        has_alpha = image.has_transparency_data and not is_deep
+        self.header = Header(
+            image.size if orientation >= 5 else image.size[::-1],
+            len(image.getbands()) if is_deep else (1 if is_grey else 3) + has_alpha,
+            1 if image.format == "MPO" else getattr(image, "n_frames", 1),  # A phone adds a preview.
+            is_deep,
+            has_alpha,
+            orientation,
+        )
+        self.end_of_header = file.tell() if file else 0
+
+    def reduce_to(self, size: tuple[int, int]) -> None:
+        self.image.draft(None, size if self.header.orientation >= 5 else size[::-1])
+
+    def read(self) -> Raster:
+        image, orientation = self.image, self.header.orientation
+        if self.is_cut and self.file:
+            import cv2
+
+            self.file.seek(0)
+            values = cv2.imdecode(np.frombuffer(self.file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
+            if values is None:
+                raise ValueError("it is damaged")
+            white = self.white if self.white != 65535 else None
+            return Raster(_turned(values[..., [2, 1, 0, 3][: self.header.bands]], orientation), white=white)
+        palette = None
+        if image.mode == "P":
+            image.load()
+            swatch = image.crop((0, 0, 256, 1))
+            swatch.frombytes(bytes(range(256)))
+            palette = np.array(swatch.convert(_MODES[self.header.bands]))[0]
+        elif not self.header.is_deep and image.mode != (mode := _MODES[self.header.bands]):
+            image = image.convert(mode)
+        image = image if orientation == 1 else image.transpose(_TURNS[orientation])
+        return Raster(np.atleast_3d(np.array(image)), palette=palette)
+
+    def is_whole(self) -> bool:
+        assert self.file
+        file, kind = self.file, self.image.format
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - 64))
+        tail = file.read()
+        if kind in ("JPEG", "MPO"):
+            if tail.rstrip(b"\0\r\n").endswith(_JPEG_END):
+                return True
+            # A phone may append a video. A download that stopped may leave zeros, which decode in silence.
+            file.seek(self.end_of_header)
+            if _JPEG_END not in file.read():
+                raise ValueError("the file is truncated")
+        if kind in ("WEBP", "BMP"):  # They state their length.
+            file.seek(4 if kind == "WEBP" else 2)
+            return int.from_bytes(file.read(4), "little") + 8 * (kind == "WEBP") == size
+        return tail.endswith(b"IEND\xaeB`\x82")
+
+
+class TiffDecoder(Decoder):
+    def __init__(self, file: BinaryIO) -> None:
+        import tifffile
+
+        self.file = tifffile.TiffFile(file)
+        self.series = series = self.file.series[0]  # Overviews and thumbnails are not part of it.
+        self.page = page = series.keyframe
+        self.axes, self.shape = series.get_axes(False), series.get_shape(False)
+        # Saved with no hint, an (H, W, bands) array becomes H pages that are only `bands` wide.
+        if series.kind == "shaped" and series.axes == "QYX" and series.shape[2] < min(series.shape[:2]):
+            self.axes, self.shape = "YXS", series.shape
+        size = self.shape[self.axes.index("Y")], self.shape[self.axes.index("X")]
+        self.bands = math.prod(n for axis, n in zip(self.axes, self.shape, strict=True) if axis in "CS")
+        # Pages that were saved one at a time are a series each.
+        self.others = [
+            one for one in self.file.series[1:] if not (one.keyframe.is_reduced or one.keyframe.is_mask)
+        ]
+        self.model = tifffile.PHOTOMETRIC(page.photometric).name
+        if self.model == "YCBCR" and "JPEG" in tifffile.COMPRESSION(page.compression).name:
+            self.model = "RGB"  # The JPEG decoder converts it.
+        self.has_decoder = page.compression in tifffile.TIFF.DECOMPRESSORS
+        orientation = int(page.tags.valueof("Orientation", 1))
+        is_converted = self.model in ("PALETTE", *_COLOUR_MODELS)
+        has_alpha = self.bands in (2, 4) and any(page.extrasamples[-1:]) and not is_converted
+        masks = (one.keyframe for one in self.file.series if one.keyframe.is_mask)
+        self.mask_band = next((band for band in masks if band.shape == size), None)
+        self.no_data_value = page.tags.valueof("GDAL_NODATA")
+        self.header = Header(
+            size[::-1] if orientation >= 5 else size,
+            3 if is_converted else self.bands,
+            math.prod(self.shape) // (math.prod(size) * self.bands) + len(self.others),
+            series.dtype not in (np.uint8, bool) and not is_converted,
+            has_alpha,
+            orientation,
+            is_tiff=True,
+            may_lack_data=bool(has_alpha or self.mask_band or self.no_data_value or series.dtype.kind == "f"),
+        )
+
+    def read(self) -> Raster:
+        page, orientation = self.page, self.header.orientation
+        # Rows and columns first, then pages, and the bands of a page last.
+        order = sorted(
+            range(len(self.axes)), key=lambda i: {"Y": -2, "X": -1, "C": 1, "S": 2}.get(self.axes[i], 0)
+        )
+        alike = [self.series, *(one for one in self.others if one.shape == self.series.shape)]
+        layers = [one.asarray().reshape(self.shape).transpose(order) for one in alike]
+        layers = [layer.reshape(*layer.shape[:2], -1) for layer in layers]
+        values = np.concatenate(layers, axis=2) if layers[1:] else layers[0]
+        no_data = self._no_data(values[..., : self.bands])
+
+        top, palette = 1 if values.dtype.kind == "f" else 2**page.bitspersample - 1, None
+        if self.model == "PALETTE" and page.colormap is not None:
+            palette = (page.colormap.T >> (8 if page.colormap.max() > 255 else 0)).astype(np.uint8)
+        elif mode := _COLOUR_MODELS.get(self.model):
+            levels = values[..., : Image.getmodebands(mode)] >> max(0, page.bitspersample - 8)
+            image = Image.frombytes(mode, (values.shape[1], len(values)), levels.astype(np.uint8).tobytes())
+            values = np.array(image.convert("RGB"))
+        else:
+            if self.model == "MINISWHITE":
+                values = (-1 if values.dtype.kind == "i" else top) - values
+            if page.bitspersample < 8:
+                values = values.astype(np.uint8) * np.uint8(255 // top)
+        return Raster(
+            _turned(values, orientation),
+            None if no_data is None else _turned(no_data, orientation),
+            palette,
+            top if 8 < page.bitspersample < 16 else None,
+        )
+
+    def _no_data(self, values: np.ndarray) -> np.ndarray | None:
+        """As GDAL has it: by a mask band, or else where every band holds the declared value."""
+        if self.mask_band is not None:
+            return self.mask_band.asarray() == 0
+        if not self.no_data_value:
+            return None
+        with np.errstate(over="ignore"):
+            is_declared = values == float(self.no_data_value.replace(",", "."))
+        return is_declared[..., : self.bands - self.header.has_alpha].all(axis=2)
+
+    def is_whole(self) -> bool:
+        end = max(map(operator.add, self.page.dataoffsets, self.page.databytecounts), default=math.inf)
+        return self.header.pages == 1 and self.has_decoder and end <= self.file.filehandle.size
+
+
+class DicomDecoder(Decoder):
+    def __init__(self, file: BinaryIO) -> None:
+        import pydicom
+
+        self.scan = scan = pydicom.dcmread(file, force=True)
+        if "Rows" not in scan:
+            raise ValueError("it is not a DICOM image")
+        self.model = scan.get("PhotometricInterpretation")
+        pages = int(scan.get("NumberOfFrames") or 1)
+        self.transform = (
+            self._transform() if scan.SamplesPerPixel == 1 and self.model != "PALETTE COLOR" else None
+        )
+        self.header = Header(
+            (scan.Rows, scan.Columns),
+            3 if self.model == "PALETTE COLOR" else scan.SamplesPerPixel,
+            pages,
+            (scan.BitsAllocated > 8 and self.model != "PALETTE COLOR") or self.transform is not None,
+        )
+
+    def _transform(self) -> Any:
+        """What gives the modality's units, such as Hounsfield's. None if the stored values are in them."""
+        holder = self.scan
+        for name in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
+            for group in self.scan.get(name, [])[:1]:
+                holder = (group.get("PixelValueTransformationSequence") or [holder])[0]
+        holder.RescaleSlope = holder.get("RescaleSlope") or 1  # Either may be there but empty.
+        holder.RescaleIntercept = holder.get("RescaleIntercept") or 0
+        is_identity = (holder.RescaleSlope, holder.RescaleIntercept) == (1, 0)
+        return None if is_identity and not holder.get("ModalityLUTSequence") else holder
+
+    def read(self) -> Raster:
+        from pydicom.pixels import apply_color_lut, apply_modality_lut
+
+        values: Any = self.scan.pixel_array
+        white = 2**self.scan.BitsStored - 1 if values.dtype.kind != "f" else 1
+        ends = np.array([0, white]) - (white + 1) // 2 * (values.dtype.kind == "i")
+        if self.model == "PALETTE COLOR":
+            values = apply_color_lut(values, self.scan)[..., :3]
+            values = values if values.itemsize == 1 else (values >> 8).astype(np.uint8)
+        elif self.transform is not None:
+            values, ends = (
+                apply_modality_lut(each, self.transform).astype(np.float32) for each in (values, ends)
+            )
+        if self.model == "MONOCHROME1":  # The lowest value is white.
+            values = ends.sum().item() - values
+        size, bands, pages = self.header[:3]
+        values = np.moveaxis(values.reshape(pages, *size, bands), 0, 2).reshape(*size, -1)
+        return Raster(values, white=white if 255 < white < 65535 or self.transform is not None else None)
+
+    def is_whole(self) -> bool:
+        bits = math.prod(self.header.size) * self.header.pages * self.header.bands * self.scan.BitsAllocated
+        return 8 * len(self.scan.get("PixelData", b"")) >= bits

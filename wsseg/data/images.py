@@ -1,0 +1,288 @@
+"""Images of any common format and colour mode, as upright 8-bit RGB."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from wsseg.data.decoders import (
+    DICOM_SUFFIXES,
+    HEIC_SUFFIXES,
+    Decoder,
+    Header,
+    PillowDecoder,
+    Raster,
+    open_image,
+)
+from wsseg.data.files import walk
+from wsseg.data.limits import require_pixels
+from wsseg.data.pixels import PixelFormat
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# HEIC cannot be decoded. It is listed so that such images are named instead of passed over.
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".avif"),
+    *(".ppm", ".pgm", *DICOM_SUFFIXES, *HEIC_SUFFIXES),
+)
+FLAT_LEVELS = 8  # An image with fewer of the 256 has lost its contrast.
+TAKEN_FOR_TRANSPARENCY = (
+    "is taken for transparency, and laid over white. "
+    "If it holds data, such as near infrared, train with data.bands=[1,2,3]."
+)
+_DEFAULT = PixelFormat()
+
+Source = str | Path | Image.Image | np.ndarray
+
+
+class Bands(NamedTuple):
+    """The bands of an image that are read, before scaling."""
+
+    values: np.ndarray  # (H, W, 1 or 3)
+    no_data: np.ndarray | None  # bool (H, W); None if every pixel has data
+    white: int | None
+    header: Header
+    is_transparent: bool = False  # and was laid over white
+
+    def with_data(self) -> np.ndarray:
+        """As `values`, with one column of the pixels that have data, if some have none."""
+        return self.values if self.no_data is None else self.values[~self.no_data][:, None]
+
+    def as_rgb(self, pixels: PixelFormat, fill: bool = False) -> np.ndarray:
+        """uint8 (H, W, 3). No-data is black or, with `fill`, the mean colour, which shows no class."""
+        if self.no_data is None:
+            levels = pixels.scale(self.values, self.white)
+        else:
+            levels = np.zeros(self.values.shape, np.uint8)
+            if not self.no_data.all():
+                data = levels[~self.no_data] = pixels.scale(self.with_data(), self.white)[:, 0]
+                levels[self.no_data] = data.mean(axis=0).round() if fill else 0
+        return np.ascontiguousarray(levels if levels.shape[2] == 3 else np.dstack([levels] * 3))
+
+
+class Decoded(NamedTuple):
+    image: Tensor  # uint8 (3, h, w), which may be a reduction
+    no_data: np.ndarray | None  # bool (H, W); None if every pixel has data
+    size: tuple[int, int]  # the upright (H, W)
+
+
+def as_tensor(values: np.ndarray) -> Tensor:
+    """(H, W) stays; (H, W, 3) becomes (3, H, W). torch is imported here, as checking data needs none."""
+    import torch
+
+    tensor = torch.from_numpy(values)
+    return tensor.permute(2, 0, 1) if values.ndim == 3 else tensor
+
+
+def find_photos(folder: str | Path) -> list[Path]:
+    """Every image file in a folder, sorted, as `folder / relative name`. System files are passed over.
+
+    Args:
+        folder: Its sub-folders are searched too, and links are followed.
+
+    Example:
+        >>> predictions = model.predict_many(find_photos("holiday"))
+    """
+    return [Path(folder, name) for name in walk(Path(folder)) if is_photo(folder, name)]
+
+
+def is_photo(folder: str | Path, name: str) -> bool:
+    """By its extension or, as scanners name files `IM0001` or `1.2.840.7`, by DICOM's mark in its header."""
+    if name.lower().endswith(IMAGE_SUFFIXES):
+        return True
+    path = os.path.join(folder, name)
+    if (
+        os.path.splitext(name)[1][1:2].isalpha()
+        or name.lower().endswith("dicomdir")
+        or not os.path.isfile(path)
+    ):
+        return False
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read(132)[128:] == b"DICM"
+    return False
+
+
+def read_photo(path: str | Path, pixels: PixelFormat | None = None) -> Tensor:
+    """Read an image file. Errors name it, and a warning tells of any band or page that is left out.
+
+    Args:
+        path: A JPEG, PNG, WebP, AVIF, TIFF, BMP, GIF, PPM, PGM or DICOM file.
+        pixels: The range and bands to read it with, such as a data set's or a checkpoint's.
+
+    Returns:
+        The upright image, uint8 (3, H, W), with channels last in memory. No-data is black.
+
+    Example:
+        >>> image = read_photo("scan.png", PixelFormat(range=(0, 4095)))
+    """
+    pixels = pixels or _DEFAULT
+    with open_bands(path, pixels) as bands:
+        image = bands.as_rgb(pixels)
+    _warn_of_losses(path, bands, image, pixels)
+    return as_tensor(image)
+
+
+def read_image(source: Source, pixels: PixelFormat, least_size: tuple[int, int] | None = None) -> Decoded:
+    """Read a model's input. Unlike `read_photo`, it refuses an image of another bit depth than the model's.
+
+    Args:
+        source: A file, a Pillow image, or an array (H, W) or (H, W, bands).
+        pixels: The model's format.
+        least_size: A JPEG file may be decoded smaller, down to this upright (H, W).
+    """
+    name = source if isinstance(source, str | Path) else "The image"
+    with open_bands(source, pixels, least_size) as bands:
+        image = bands.as_rgb(pixels, fill=True)
+    if mismatch := pixels.depth_mismatch(bands.with_data(), bands.white):
+        raise ValueError(f"{name} {mismatch}.")
+    _warn_of_losses(name, bands, image, pixels)
+    return Decoded(as_tensor(image), bands.no_data, bands.header.size)
+
+
+def read_quietly(source: Source, pixels: PixelFormat) -> Tensor:
+    """As `read_photo`, for an image whose warnings the user has had."""
+    with open_bands(source, pixels) as bands:
+        return as_tensor(bands.as_rgb(pixels))
+
+
+def photo_from_pil(image: Image.Image, pixels: PixelFormat | None = None) -> Tensor:
+    """A Pillow image as `read_photo` would give it: uint8 (3, H, W).
+
+    Args:
+        image: Of any mode. It is left as it is.
+        pixels: The range and bands to read it with.
+
+    Example:
+        >>> photo_from_pil(Image.new("L", (4, 2))).shape
+        torch.Size([3, 2, 4])
+    """
+    return read_quietly(image, pixels or _DEFAULT)
+
+
+def photo_from_array(values: np.ndarray, pixels: PixelFormat | None = None) -> Tensor:
+    """Integers or floats, (H, W) or (H, W, bands), as `read_photo` would give them: uint8 (3, H, W)."""
+    return read_quietly(values, pixels or _DEFAULT)
+
+
+def photo_size(path: str | Path) -> tuple[int, int]:
+    """An image's upright (H, W), from its header alone.
+
+    Args:
+        path: Any file that `read_photo` takes.
+
+    Example:
+        >>> height, width = photo_size("cat.jpg")
+    """
+    with open_image(path) as decoder:
+        return decoder.header.size
+
+
+def verify_image(path: Path, pixels: PixelFormat = _DEFAULT, decode: bool = False) -> Header:
+    """The header of an image that is whole. Unless asked, decodes only a file that ends oddly."""
+    with open_image(path) as decoder:
+        header = decoder.header
+        pixels.indices(header.bands * header.pages)
+        if not decoder.is_whole() or decode or (header.is_deep and pixels.range is None):
+            decoder.reduce_to((1, 1))  # A JPEG is read to its end, but decoded at an eighth of its size.
+            _choose_bands(decoder.read(), header, pixels).as_rgb(pixels)
+        return header
+
+
+@contextlib.contextmanager
+def open_bands(
+    source: Source, pixels: PixelFormat, least_size: tuple[int, int] | None = None
+) -> Iterator[Bands]:
+    """An image's chosen bands. A ValueError within the block is given the image's name."""
+    if isinstance(source, Image.Image | np.ndarray):
+        width, height = source.size if isinstance(source, Image.Image) else source.shape[1::-1]
+        require_pixels(width, height, "The image")
+        try:
+            yield _bands_in_memory(source, pixels)
+        except (ValueError, OSError) as error:
+            raise ValueError(f"The image cannot be read: {error}.") from None
+        return
+    with open_image(source) as decoder:
+        if least_size:
+            decoder.reduce_to(least_size)
+        yield _choose_bands(decoder.read(), decoder.header, pixels)
+
+
+def _bands_in_memory(source: Image.Image | np.ndarray, pixels: PixelFormat) -> Bands:
+    if isinstance(source, Image.Image):
+        decoder: Decoder = PillowDecoder(source)
+        return _choose_bands(decoder.read(), decoder.header._replace(pages=1), pixels)
+    values = np.atleast_3d(source).copy()  # The caller may refill it.
+    if values.dtype.kind == "f" and values.shape[2] == 4 and pixels.range is None:
+        values = pixels.scale(values)  # RGBA from 0 to 1, as Matplotlib reads a PNG
+    height, width, count = values.shape
+    is_deep = values.dtype != np.uint8
+    return _choose_bands(
+        Raster(values), Header((height, width), count, 1, is_deep, count == 4 and not is_deep), pixels
+    )
+
+
+def _choose_bands(raster: Raster, header: Header, pixels: PixelFormat) -> Bands:
+    values, no_data, palette, white = raster
+    values = values if palette is None else palette[values[..., 0]]
+    if _lays_over_white(header, pixels):
+        layer = Image.fromarray(_DEFAULT.scale(values[..., : header.bands])).convert("RGBA")
+        image = Image.new("RGB", layer.size, "white")
+        image.paste(layer, mask=layer)
+        return Bands(np.array(image), None, None, header, bool(values[..., header.bands - 1].min() < 255))
+
+    gaps = [] if no_data is None else [no_data]
+    if header.has_alpha and header.is_tiff and header.bands not in (pixels.bands or ()):
+        alpha = values[..., header.bands - 1]
+        # Sensors store near infrared as alpha too. Only a band of two levels marks no-data.
+        gaps += [alpha == 0] if ((alpha == 0) | (alpha == alpha.max())).mean() > 0.9 and alpha.any() else []
+    indices = pixels.indices(values.shape[2] if pixels.bands else header.bands)
+    values = values if indices == list(range(values.shape[2])) else values[..., indices]
+    gaps += [np.isnan(values).all(axis=2)] if values.dtype.kind == "f" else []
+    no_data = np.logical_or.reduce(gaps) if any(gap.any() for gap in gaps) else None
+    return Bands(values, no_data, white, header)
+
+
+def _lays_over_white(header: Header, pixels: PixelFormat) -> bool:
+    return header.has_alpha and pixels.bands is None and (pixels.tiff_alpha or not header.is_tiff)
+
+
+def left_out(header: Header, pixels: PixelFormat) -> str:
+    """The pages or bands of a file that are not read, or ""."""
+    if header.pages > 1 and (pixels.bands is None or max(pixels.bands) <= header.bands > 1):
+        return (
+            f"has {header.pages} pages, of which only the first is read. Save each page as a file, or, "
+            "if the pages are bands of one image, choose one or three with data.bands"
+        )
+    if header.bands not in (1, 3) and pixels.bands is None and not _lays_over_white(header, pixels):
+        read = "the first three are read as RGB" if header.bands > 3 else "the first is read"
+        return (
+            f"has {header.bands} bands, of which {read}. Choose one or three with data.bands, counted from 1"
+        )
+    return ""
+
+
+def _warn_of_losses(name: object, bands: Bands, image: np.ndarray, pixels: PixelFormat) -> None:
+    """What is lost on the way from `bands` to the 8-bit `image`. A warning with no name is shown once."""
+    header, found = bands.header, []
+    if (text := left_out(header, pixels)) and not (header.has_alpha and bands.no_data is not None):
+        found.append(f"{name} {text}.")
+    if bands.is_transparent and not pixels.tiff_alpha:
+        found.append(f"The last band of an image {TAKEN_FOR_TRANSPARENCY}")
+    if header.is_deep and pixels.range is None and 0 < image.max() <= 16:
+        found.append(f"{name} is nearly black, as it is read with no data.range.")
+    if header.is_deep and pixels.range and np.ptp(image) < FLAT_LEVELS:
+        found.append(
+            f"{name} is nearly flat in the range {pixels.range[0]:g} to {pixels.range[1]:g} (data.range)."
+        )
+    if pixels.in_colour and header.bands == bands.values.shape[2] == 1:
+        found.append("An image is grey, but the model was trained on colour images. Its mask may be poor.")
+    for text in found:
+        warnings.warn(text, stacklevel=3)

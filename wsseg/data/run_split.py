@@ -1,0 +1,132 @@
+"""The split and the class order that a run was trained with."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from wsseg.data.classes import class_key
+from wsseg.data.faults import parsing
+from wsseg.data.files import parse_json, sample_digest
+from wsseg.data.splits import Entry, draw, holds_out
+
+CHECKPOINT_KEY = "wsseg_split"
+SIDES = ("train", "val")
+
+
+def short_hash(text: str) -> int:
+    """An int64. A checkpoint that is sent on must not list its images' names."""
+    return int.from_bytes(hashlib.blake2b(os.fsencode(text), digest_size=8).digest(), signed=True)
+
+
+@dataclass(frozen=True)
+class RunSplit:
+    """What `open_dataset` needs to give a run's own split again, also after images or masks were added.
+
+    Attributes:
+        classes: The run's, in order.
+        chose_order: Whether that order was wsseg's choice, and not the data's own.
+        sides: By the `short_hash` of an image's name. Runs of formats 1 and 2 have none.
+        digests: The `short_hash` of each training image's `photo_digest`, which finds it under another name.
+        fingerprint: Of the training split. Format 1 has nothing else.
+    """
+
+    classes: tuple[str, ...]
+    chose_order: bool
+    sides: Mapping[int, str] | None = None
+    digests: frozenset[int] = field(default_factory=frozenset)
+    fingerprint: str | None = None
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Mapping[str, Any]) -> RunSplit | None:
+        """None for a model that was trained on a plain DataLoader."""
+        with parsing("The checkpoint's record of its split is damaged"):
+            classes = tuple(checkpoint["wsseg"]["classes"])
+            images = checkpoint.get("wsseg_images") or {}
+            digests = frozenset(images["digests"].tolist() if "digests" in images else ())
+            if record := checkpoint.get(CHECKPOINT_KEY):
+                sides = {name: side for side in SIDES for name in record[side].tolist()}
+                return cls(classes, record["chose_order"], sides, digests)
+            fingerprint = checkpoint.get("wsseg_run", {}).get("train_fingerprint")
+        was_alphabetical = list(classes) == sorted(classes, key=class_key)
+        return cls(classes, was_alphabetical, None, digests, fingerprint) if digests or fingerprint else None
+
+    @classmethod
+    def read(cls, path: Path) -> RunSplit | None:
+        """From a file that `PhotoSet.write_split` wrote, a checkpoint, or a run's folder."""
+        if path.suffix != ".json":
+            from wsseg.checkpoint import read_checkpoint  # which imports torch
+
+            return cls.from_checkpoint(read_checkpoint(path, lazily=True))
+        record = parse_json(path.read_bytes(), path)
+        with parsing(f"{path} is not a run's split.json"):
+            sides = {short_hash(name): side for side in SIDES for name in record[side]}
+            return cls(tuple(map(str, record["classes"])), record["chose_order"], sides)
+
+    def sides_of(self, root: Path, names: Iterable[str]) -> dict[str, str]:
+        """For the images that the run knew."""
+        sides = {name: (self.sides or {}).get(short_hash(name), "") for name in names}
+        return {
+            name: side or "train" for name, side in sides.items() if side or self._trained_on(root / name)
+        }
+
+    def _trained_on(self, path: Path) -> bool:
+        return bool(self.digests) and path.is_file() and short_hash(sample_digest(path)) in self.digests
+
+    def recover(
+        self,
+        root: Path,
+        entries: Mapping[str, Entry],
+        fraction: float,
+        fingerprint: Callable[[list[str]], str],
+    ) -> dict[str, set[str]] | None:
+        """The splits of a run of format 1 or 2, which recorded none. None if it was trained on other images.
+
+        Those versions drew each open image, or group, by its name alone, and knew fewer ways to give a split
+        or a group. Of the splits that they can have made, the run's digests or `fingerprint` pick its own.
+        """
+        candidates = [_plain_draw(entries, fraction, *knew) for knew in product((True, False), (False, True))]
+        if not self.digests:
+            fitting = (
+                one
+                for one in candidates
+                if fingerprint([n for n in sorted(one) if "train" in one[n]]) == self.fingerprint
+            )
+            return next(fitting, candidates[0])
+        trained = {name for name in entries if self._trained_on(root / name)}
+        if 2 * len(trained) < len(self.digests):
+            return None
+        return max(
+            candidates, key=lambda one: sum(("train" in one[name]) == (name in trained) for name in one)
+        )
+
+
+def _plain_draw(
+    entries: Mapping[str, Entry], fraction: float, knew_splits: bool, knew_groups: bool
+) -> dict[str, set[str]]:
+    keys = {name: entry.group if knew_groups and entry.group else name for name, entry in entries.items()}
+    given: dict[str, set[str]] = defaultdict(set)
+    for name, entry in entries.items() if knew_splits else ():
+        given[keys[name]] |= entry.splits
+    strata: dict[str, set[str]] = defaultdict(set)
+    for name, entry in entries.items() if holds_out(entries) or not knew_splits else ():
+        strata[entry.stratum] |= set() if given[keys[name]] else {keys[name]}
+    held_out = {key for members in strata.values() for key in _drawn(sorted(members), fraction)}
+    return {
+        name: (knew_splits and entry.splits)
+        or set(sorted(given[keys[name]])[:1])
+        or {"val" if keys[name] in held_out else "train"}
+        for name, entry in entries.items()
+    }
+
+
+def _drawn(keys: Sequence[str], fraction: float) -> list[str]:
+    below = [key for key in keys if draw(key) < fraction]
+    is_one_sided = fraction and len(below) in (0, len(keys))
+    return sorted(keys, key=draw)[: len(keys) > 1] if is_one_sided else below
