@@ -190,6 +190,8 @@ def add_decisions(scores: Scores, predictor: Predictor, records: Sequence[Record
     if any(rules):
         whose = "these images' tags" if is_fitted_here else "the tags of the run's val split"
         scores.protocol["presence"] = f"Its rule was fitted on {whose}, and on no mask."
+    elif settings.miss_cost != 1:
+        scores.notes.append("miss_cost has no effect, as no class has a fitted rule for present.")
 
 
 def rank_and_size() -> tuple[int, int]:

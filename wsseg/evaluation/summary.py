@@ -43,11 +43,8 @@ def summarise(metrics: Metrics) -> str:
 def headlines(metrics: Metrics) -> list[tuple[str, float, str]]:
     """Each single-number score that there is: its title, its value and a remark."""
     fair = (metrics["calibration"] or {}).get("foreground_miou_cross_validated")
-    notes = (
-        {"foreground_miou": f"cross-validated: {fair:.2f}"}
-        if fair and metrics["protocol"]["presence"]
-        else {}
-    )
+    differs = fair is not None and abs(fair - metrics["foreground_miou"]) >= 0.005
+    notes = {"foreground_miou": f"{fair:.2f} with present cross-validated"} if differs else {}
     return [
         (title, metrics[key], notes.get(key, "")) for key, title in TITLES.items() if metrics[key] is not None
     ]

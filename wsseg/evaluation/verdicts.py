@@ -32,9 +32,9 @@ _FACTS = {
     ),
 }
 _CURES = {
-    NOT_MEASURED: f"Label {ENOUGH_IMAGES} held-out images that show it",
-    "uncertain": "Label more held-out images that show it, to narrow the interval",
-    "doubtful": "Correct its masks on about ten training images, and train again",
+    NOT_MEASURED: f"Label {ENOUGH_IMAGES} held-out images for each class",
+    "uncertain": "Label more held-out images, to narrow the interval",
+    "doubtful": "Correct the masks of about ten training images, and train again",
 }
 
 
@@ -89,7 +89,8 @@ def judge(
     """One class's entry in `trust`. `command` opens the labelling page."""
     verdict = verdict_of(estimate, target_iou)
     failed = [] if verdict == "ok" else facts.failed(background)  # a good score outweighs them
-    cures = [] if verdict == "ok" else [f"{_CURES[verdict]}: {command}"]
+    is_likely_poor = estimate.images and (estimate.iou or 0) < target_iou
+    cures = [] if verdict == "ok" else [f"{_CURES['doubtful' if is_likely_poor else verdict]}: {command}"]
     return {
         "verdict": verdict,
         "failed": failed,

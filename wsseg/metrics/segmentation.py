@@ -7,7 +7,7 @@ from wsseg.metrics.counts import Counts, mean_of_defined, percent
 
 IGNORED = 255
 
-_CHUNK_PIXELS = 2**22  # bincount widens its input to 64 bits
+_CHUNK_PIXELS = 2**22
 
 
 def confusion_matrix(truth: NDArray[np.uint8], prediction: NDArray[np.uint8], num_classes: int) -> Counts:
@@ -23,7 +23,9 @@ def confusion_matrix(truth: NDArray[np.uint8], prediction: NDArray[np.uint8], nu
     for start in range(0, truth.size, _CHUNK_PIXELS):
         chunk = slice(start, start + _CHUNK_PIXELS)
         codes = true_values[chunk].astype(np.uint16) << 8 | predicted_values[chunk]
-        pairs += np.bincount(codes, minlength=len(pairs))
+        # Masks hold long runs of one value, which are far quicker to count than their pixels.
+        ends = np.append(np.flatnonzero(codes[1:] != codes[:-1]), len(codes) - 1)
+        np.add.at(pairs, codes[ends], np.diff(ends, prepend=-1))
     table = pairs.reshape(256, 256)
     for name, axis in (("true mask", 1), ("prediction", 0)):
         strays = np.flatnonzero(table.sum(axis=axis)[size:IGNORED])

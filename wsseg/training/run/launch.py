@@ -127,7 +127,7 @@ class _Launch:
         if scores is None:
             return self.out, None
         self.ranks.say(
-            f"{scores.summary()}\nCheckpoint: {RunFolder(self.out).checkpoint}\n"
+            f"{scores.summary(str(self.out))}\nCheckpoint: {RunFolder(self.out).checkpoint}\n"
             f"Scores: {self.out / 'metrics.json'}\nReport: {self.out / 'report.html'}"
         )
         metrics = scores.as_dict()
