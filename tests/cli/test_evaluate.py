@@ -14,12 +14,12 @@ import torch.distributed as dist
 from PIL import Image
 
 from tests.datasets import write_coco, write_folder
+from wsseg.checkpoint import describe
 from wsseg.cli import predict
 from wsseg.cli.evaluate import main
 from wsseg.config.inference import InferenceSettings
 from wsseg.data import PixelFormat, find_photos, open_dataset, write_mask
 from wsseg.evaluation.training_set import describe_training_set
-from wsseg.inference.loading import describe
 from wsseg.models import build_network
 
 SCRIPT = Path(__file__).resolve().parents[2] / "scripts/evaluate.py"
@@ -37,7 +37,8 @@ def save_checkpoint(path, data):
     settings = InferenceSettings(size=32, threshold=logits.sigmoid().amax(dim=1).median().item())
     weights = {f"network.{name}": value for name, value in network.state_dict().items()}
     torch.save(
-        {"state_dict": weights, "wsseg": describe(network, PHOTOS.classes, settings, {"data": data})}, path
+        {"state_dict": weights, "wsseg": describe(network.spec, PHOTOS.classes, settings, {"data": data})},
+        path,
     )
     return path
 
@@ -126,6 +127,16 @@ def test_masks_that_predictions_json_does_not_list_are_refused(voc, ckpt, capsys
         )
 
 
+def test_the_runs_own_split_is_scored_also_for_a_baseline(ckpt):
+    data = {"name": "folder", "root": str(write_folder(Path("images"), masks=(), split_column=False))}
+    held_out = open_dataset({**data, "val_fraction": 0.5})
+    checkpoint = torch.load(save_checkpoint("run.ckpt", data), weights_only=True)
+    torch.save({**checkpoint, "wsseg_split": held_out.split_record()}, "run.ckpt")
+    metrics = metrics_of("ckpt=run.ckpt", f"baseline={ckpt}", *QUICK)
+    assert metrics["protocol"]["photos"] == len(held_out.split("val")) != len(open_dataset(data).split("val"))
+    assert metrics["baseline"]["tag_map"] == metrics["tag_map"]
+
+
 def test_typed_settings_replace_the_checkpoints(ckpt):
     arguments = (f"ckpt={ckpt}", "localization=[]", "split=train", "data.num_train=2")
     plain = metrics_of(*arguments)
@@ -137,6 +148,7 @@ def test_typed_settings_replace_the_checkpoints(ckpt):
     assert plain["corloc_true_tags"] is None
 
 
+@pytest.mark.slow
 def test_the_checkpoints_data_path_stays_text_and_may_move(voc, ckpt, capsys):
     expected = metrics_of(f"ckpt={ckpt}", *QUICK)["confusion"]
     assert metrics_of(f"ckpt={ckpt}", "data=voc", f"data.root={voc}", *QUICK)["confusion"] == expected
@@ -175,6 +187,7 @@ def test_deep_images_are_read_with_the_checkpoints_range(ckpt):
     assert (deep["confusion"], deep["pxap_true_tags"]) == (plain["confusion"], plain["pxap_true_tags"])
 
 
+@pytest.mark.slow
 def test_a_folder_kept_apart_is_scored_whole(ckpt):
     root = write_folder(Path("photos"), masks=())
     data = (f"ckpt={ckpt}", "data=folder", f"data.root={root}", *QUICK)
@@ -182,6 +195,7 @@ def test_a_folder_kept_apart_is_scored_whole(ckpt):
     assert metrics_of(f"ckpt={ckpt}", "split=all", *QUICK)["protocol"]["photos"] == 3 + 5
 
 
+@pytest.mark.slow
 def test_coco_gets_the_scores_of_the_same_photos_in_a_folder(ckpt):
     pytest.importorskip("pycocotools")
     coco = metrics_of(f"ckpt={ckpt}", "data=coco", f"data.root={write_coco(Path('coco'))}", *QUICK)
@@ -262,6 +276,7 @@ def test_heat_maps_of_any_range_are_scored_for_localization(voc, capsys):
         assert message in error_of(capsys, *arguments, "overwrite=true")
 
 
+@pytest.mark.slow
 def test_images_that_the_model_trained_on_are_flagged(ckpt, capsys):
     checkpoint = torch.load(ckpt, weights_only=True)
     torch.save({**checkpoint, "wsseg_images": describe_training_set(PHOTOS.split("train"), 3)}, "new.ckpt")
@@ -305,6 +320,7 @@ def test_mistakes_are_refused_before_anything_is_written(ckpt, capsys, arguments
     assert not Path("scores").exists()
 
 
+@pytest.mark.slow
 def test_torchrun_with_two_ranks_gives_each_job_of_a_sweep_one_ranks_result(ckpt):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -337,12 +353,14 @@ def exit_codes_of_three_ranks(store, *arguments):
     return [process.exitcode for process in ranks]
 
 
+@pytest.mark.slow
 def test_three_ranks_give_one_ranks_files(ckpt, tmp_path):
     assert exit_codes_of_three_ranks(tmp_path / "store", f"ckpt={ckpt}", *QUICK, "out=three") == [0, 0, 0]
     assert read_metrics("three") == metrics_of(f"ckpt={ckpt}", *QUICK)
     assert Path("three/report.html").read_bytes() == Path("scores/report.html").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_bad_photo_on_one_rank_stops_them_all(voc, ckpt, tmp_path):
     (voc / "JPEGImages/1.png").write_bytes(b"")
     arguments = (f"ckpt={ckpt}", "data=voc", f"data.root={voc}", *QUICK, "out=three")

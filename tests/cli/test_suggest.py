@@ -49,6 +49,7 @@ def test_every_class_is_asked_for_and_wrong_tags_come_first(ckpt, device):
         assert many.width > few.width and many.height > few.height
 
 
+@pytest.mark.slow
 def test_images_with_labels_are_not_asked_for_again(ckpt, capsys):
     [first], _ = suggestions(ckpt, "count=1")
     assert "raise count=" in capsys.readouterr().out
@@ -72,6 +73,7 @@ def test_the_archive_for_cvat_holds_each_image_with_a_draft_of_its_own_tags(ckpt
             }
 
 
+@pytest.mark.slow
 def test_a_tiled_model_is_asked_tile_by_tile(ckpt):
     checkpoint = torch.load(ckpt, weights_only=True)
     checkpoint["wsseg"]["inference"]["tile"] = 48

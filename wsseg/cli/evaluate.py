@@ -102,12 +102,17 @@ def _run(job: Job[EvaluateSettings]) -> None:
         say(f"Scores: {out.path / 'metrics.json'}\nReport: {out.path / 'report.html'}")
 
 
-def open_model_and_data(config: Values, data: Values) -> tuple[dict[str, Any], Predictor, PhotoSet]:
-    """The checkpoint, its model with the typed settings, and the data as that run read and split it."""
+def open_model_and_data(
+    config: Values, data: Values, split_of: str | None = None
+) -> tuple[dict[str, Any], Predictor, PhotoSet]:
+    """The checkpoint, its model with the typed settings, and the data as that run read and split it.
+
+    `split_of` is another run, whose split is to be used.
+    """
     import torch
 
     from wsseg.cli.model import open_model
-    from wsseg.data import open_dataset
+    from wsseg.data import RunSplit, open_dataset
     from wsseg.ops import backend_for
 
     device = config.get("device", "auto")
@@ -115,11 +120,12 @@ def open_model_and_data(config: Values, data: Values) -> tuple[dict[str, Any], P
         device = f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
         torch.cuda.set_device(device)
     checkpoint, predictor = open_model(config, device)
-    dataset = open_dataset(data, predictor.pixels)
+    split = RunSplit.read(Path(split_of)) if split_of else RunSplit.from_checkpoint(checkpoint)
+    dataset = open_dataset(data, predictor.pixels, split)
     if config.get("background") is None and not dataset.background:
         predictor = predictor.with_settings(background=False)
     backend_for(predictor.device)  # builds the kernels, or says why not, before the work starts
-    return checkpoint, predictor, dataset
+    return checkpoint, predictor.with_feature_store(), dataset
 
 
 def _score_checkpoint(job: Job[EvaluateSettings], data: Values) -> Scores:
@@ -139,9 +145,14 @@ def _score_checkpoint(job: Job[EvaluateSettings], data: Values) -> Scores:
 
 def _score_baseline(job: Job[EvaluateSettings], data: Values, scores: Scores) -> Scores:
     """On the images of `scores`, whichever split the baseline's own run gave them."""
+    from wsseg.checkpoint import read_checkpoint
+    from wsseg.inference.loading import has_custom_backbone
+
     settings = job.settings
-    config = {key: value for key, value in job.config.items() if key in ("device", "backbone")}
-    checkpoint, predictor, dataset = open_model_and_data(config | {"ckpt": settings.baseline}, data)
+    config: Values = {"ckpt": settings.baseline, "device": settings.device}
+    if has_custom_backbone(read_checkpoint(config["ckpt"], lazily=True)["wsseg"]):
+        config["backbone"] = settings.backbone
+    checkpoint, predictor, dataset = open_model_and_data(config, data, split_of=settings.ckpt)
     records = _records(dataset, settings.split)
     baseline = _score_model(settings, checkpoint, predictor, dataset, records)
     baseline.protocol["ckpt"] = settings.baseline
@@ -179,10 +190,10 @@ def _score_model(
 
 
 def _score_predictions(settings: EvaluateSettings, data: Values) -> Scores:
-    from wsseg.data import open_dataset
+    from wsseg.data import RunSplit, open_dataset
     from wsseg.evaluation.predictions import Predictions
 
-    dataset = open_dataset(data)
+    dataset = open_dataset(data, split=RunSplit.read(Path(settings.baseline)) if settings.baseline else None)
     _warn_of_faults(dataset)
     predictions = Predictions.find(
         Path(str(settings.predictions)), _records(dataset, settings.split), dataset.classes

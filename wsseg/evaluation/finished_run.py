@@ -31,7 +31,7 @@ def calibrate_and_score(
 
     Rules that `predictor` has are left aside, so a second call gives the same. `val` may be empty.
     """
-    plain, classes = predictor.with_presence(None), predictor.classes
+    plain, classes = predictor.with_presence(None).with_feature_store(), predictor.classes
     if not val:
         presence, scores = None, _without_val(plain, train)
     elif plain.settings.min_tag_probability is not None:  # the user's own rule
