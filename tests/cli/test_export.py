@@ -110,11 +110,11 @@ def test_lower_precision_is_smaller_and_its_change_is_measured(capsys, precision
 
 def test_the_graph_applies_the_range_and_the_bands_and_needs_no_background():
     predictor = colour_predictor(background=False, min_tag_probability=0.5)
-    predictor.pixels = PixelFormat((1000, 3000), (5, 3, 2))
+    predictor.pixels = PixelFormat((0, 4095), (5, 3, 2), brightness=(3000, 4000))
     export.export_onnx(predictor, Path("model.onnx"))
     session = onnxruntime.InferenceSession("model.onnx")
     raw = torch.cat([clouds(40, 50, seed) for seed in range(2)]).numpy() * np.uint16(16)
-    for values in (raw, raw[:5], raw / (16 * 255)):
+    for values in (raw, raw[:5], raw / (16 * 255), (raw // 16).astype(np.uint8)):
         mask, tags = session.run(["mask", "tags"], {"photos": values[None].astype(np.float32)})
         ours = predictor.predict(values)
         np.testing.assert_allclose(tags[0], [ours.tags[name] for name in predictor.classes], atol=1e-3)

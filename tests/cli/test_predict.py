@@ -231,9 +231,9 @@ def test_a_failed_write_stops_the_run_and_leaves_valid_json(capsys, monkeypatch,
 def test_reading_ahead_is_bounded_in_pixels(monkeypatch):
     add_photos(*(f"photos/{number}.jpg" for number in range(20)))
     reads, lead = [], []
-    read_photo = images.read_photo
+    read_image = images.read_image
     monkeypatch.setattr(workers, "_BYTES_AHEAD", 1)
-    monkeypatch.setattr(images, "read_photo", lambda path, _: reads.append(path) or read_photo(path))
+    monkeypatch.setattr(images, "read_image", lambda *arguments: reads.append(0) or read_image(*arguments))
     monkeypatch.setattr(outputs, "write_prediction", lambda *_: lead.append(len(reads) - len(lead)))
     predict("input=photos", "overlays=false", "device=cpu")
     assert len(lead) == 20 and max(lead) <= 2

@@ -110,6 +110,26 @@ def test_a_geotiffs_mask_keeps_its_place_and_is_not_taken_for_an_image(capsys):
     assert len(list(Path("out/masks").rglob("*"))) == 4
 
 
+def test_no_data_stays_no_data_in_a_geotiff():
+    rasterio = pytest.importorskip("rasterio")
+    place = {
+        "crs": "EPSG:32633",
+        "transform": rasterio.Affine(0.5, 0, 500_000, 0, -0.5, 4_100_000),
+        "nodata": 0,
+    }
+    image = clouds(48, 64).numpy().clip(min=1)
+    image[:, :8] = 0
+    with rasterio.open("field.tif", "w", "GTiff", 64, 48, 3, dtype="uint8", **place) as raster:
+        raster.write(image)
+    main(["ckpt=model.ckpt", "input=field.tif", "out=out", "formats=[geotiff]", "background=false"])
+    mask = np.asarray(Image.open("out/masks/field.png"))
+    with rasterio.open("out/geotiff/field.tif") as raster:
+        found = raster.read(1, masked=True)
+    assert (
+        np.array_equal(found.mask, image[0] == 0) and np.array_equal(found.filled(0), mask) and mask[8:].all()
+    )
+
+
 @pytest.mark.parametrize(
     ("formats", "message"),
     [

@@ -61,3 +61,48 @@ def test_a_large_jpeg_is_decoded_small_unless_detail_or_an_old_checkpoint_forbid
     prediction = predictor.predict("large.jpg")
     assert (prediction.mask == predictor.predict(Image.open("large.jpg")).mask).mean() > 0.998
     assert prediction.overlay().width == 1203 and prediction.probabilities.shape == (3, 2001, 1203)
+
+
+def with_no_data(image, where):
+    values = image.permute(1, 2, 0).numpy().copy()
+    values[where] = 0
+    tifffile.imwrite("collar.tif", values, photometric="rgb", extratags=[(42113, "s", 0, "0")])  # GDAL's tag
+    return "collar.tif"
+
+
+def test_another_bit_depth_gives_the_same_mask_or_is_refused_with_the_key(capsys):
+    image = clouds(40, 50).permute(1, 2, 0).numpy()
+    expected = model_with(PixelFormat()).predict(image).mask
+    for bits in (12, 16):
+        tifffile.imwrite(
+            f"{bits}.tif", np.rint(image * ((2**bits - 1) / 255)).astype(np.uint16), photometric="rgb"
+        )
+    with pytest.raises(SystemExit):
+        main(["ckpt=model.ckpt", "input=.", "out=out"])
+    assert "range=[0,4095]" in capsys.readouterr().err and not Path("out/masks/12.png").exists()
+    main(["ckpt=model.ckpt", "input=12.tif", "range=[0,4095]", "out=typed"])
+    for mask in (Image.open("out/masks/16.png"), Image.open("typed/masks/12.png")):
+        assert np.array_equal(mask, expected)
+    assert np.array_equal(wsseg.load("model.ckpt", "cpu", range=(0, 4095)).predict("12.tif").mask, expected)
+
+
+@pytest.mark.parametrize("settings", [{}, {"tile": 48}, {"background": False}, {"min_region": 0.01}])
+def test_no_class_is_found_where_there_is_no_data(settings):
+    image, truth = blocks(64, 96)
+    has_data = np.ones((64, 96), bool)
+    has_data[20:, 30:] = False  # all of the blue block, and a corner of the red one
+    prediction = colour_predictor(**settings).predict(with_no_data(image, ~has_data))
+    assert not prediction.mask[~has_data].any() and not prediction.probabilities[:, ~has_data].any()
+    assert (prediction.mask[(truth == 1) & has_data] == 1).mean() > 0.95
+    assert prediction.area_share["red"] == (prediction.mask == 1).sum() / has_data.sum()
+    assert not prediction.present["blue"] or "background" in settings
+
+
+def test_an_image_with_no_data_at_all_shows_nothing():
+    always = {"rules": [[0.0, 0.0, 0.0, 9.0]] * 3, "fitted_on": ""}
+    prediction = (
+        colour_predictor(min_region=0.1).with_presence(always).predict(with_no_data(clouds(20, 20), ...))
+    )
+    assert not (
+        prediction.mask.any() or any(prediction.present.values()) or any(prediction.area_share.values())
+    )

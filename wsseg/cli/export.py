@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 from wsseg.cli.command import Command, Job, import_quickly
 from wsseg.config.command import CheckpointKeys, OutputKeys, Values, section
+from wsseg.config.data import PixelSettings
 from wsseg.config.inference import InferenceSettings
 
 if TYPE_CHECKING:
@@ -38,6 +39,8 @@ class ExportSettings(OutputKeys, CheckpointKeys):
     """Of the network."""
     images: str | None = None
     """Typical images, to calibrate int8 and to measure the change in masks. null: the run's own."""
+    pixels: Values = section(PixelSettings, flat=True, without=("tiff_alpha",))
+    """For images of another bit depth, or with other bands, than those that the model was trained on."""
     inference: Values = section(InferenceSettings, flat=True, without=("tile", "sharpen"))
     """Test-time settings. null keeps the value that the checkpoint was scored with."""
 
@@ -52,7 +55,7 @@ def _run(job: Job[ExportSettings]) -> None:
     checkpoint, predictor = open_model(config, "cpu", **NOT_IN_GRAPH)
     images: Iterator[Tensor] = iter(())
     if job.settings.images is not None or precision != "fp32":
-        images = _sample(job.settings.images, checkpoint["wsseg"]["config"], predictor.pixels)
+        images = _sample(job.settings.images, checkpoint, predictor.pixels)
     with job.output(["model.onnx"]) as out:
         change = export_onnx(predictor, out.work / "model.onnx", precision, images)
     path = out.path / "model.onnx"
@@ -73,15 +76,16 @@ def _run(job: Job[ExportSettings]) -> None:
         )
 
 
-def _sample(images: str | None, run_config: Mapping[str, Any], pixels: PixelFormat) -> Iterator[Tensor]:
+def _sample(images: str | None, checkpoint: Mapping[str, Any], pixels: PixelFormat) -> Iterator[Tensor]:
     """Some images from under `images`, or else of those that the run trained on."""
-    from wsseg.data import open_dataset, read_photo
+    from wsseg.data import RunSplit, open_dataset, read_image
     from wsseg.inference.image_files import list_images
 
     if images is not None:
-        return (read_photo(str(file.source), pixels) for file in _spread(list_images(Path(images))))
+        return (read_image(str(file.source), pixels).image for file in _spread(list_images(Path(images))))
     try:
-        records = open_dataset(run_config["data"], pixels=pixels).split("train")
+        data = checkpoint["wsseg"]["config"]["data"]
+        records = open_dataset(data, pixels, RunSplit.from_checkpoint(checkpoint)).split("train")
     except (KeyError, ValueError, OSError) as error:
         raise ValueError(
             "fp16 and int8 are measured on images, and the run's own cannot be read here. "

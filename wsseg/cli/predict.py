@@ -1,14 +1,14 @@
 """The command that turns images into masks, overlays, tags, boxes and measurements."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from wsseg.cli.command import Command, Job, import_quickly
 from wsseg.cli.stored_data import data_to_read
 from wsseg.config.command import CheckpointKeys, DeviceKeys, OutputKeys, Values, section
-from wsseg.config.data import DATA_SETTINGS
+from wsseg.config.data import DATA_SETTINGS, PixelSettings
 from wsseg.config.fields import Positive
 from wsseg.config.inference import InferenceSettings
 
@@ -45,6 +45,8 @@ class PredictSettings(DeviceKeys, OutputKeys, CheckpointKeys):
     """The side of a pixel in a unit of yours, such as 0.05 for mm. Areas are then in that unit squared."""
     data: Values = section(DATA_SETTINGS)
     """With `split`: changes to the run's data, such as `data.root`, or other data."""
+    pixels: Values = section(PixelSettings, flat=True, without=("tiff_alpha",))
+    """For images of another bit depth, or with other bands, than those that the model was trained on."""
     inference: Values = section(InferenceSettings, flat=True)
     """Test-time settings. null keeps the value that the checkpoint was scored with."""
 
@@ -77,9 +79,7 @@ def _run(job: Job[PredictSettings]) -> None:
     kinds += [*formats_named(settings.formats or ()), outputs.Tables]
     files = image_files.list_images(Path(settings.input)) if settings.input else []
     with use_backend(settings.ops):
-        checkpoint, predictor = open_model(job.config, settings.device)
-        files = files or _files_of_split(settings, checkpoint, predictor)
-        del checkpoint
+        predictor, files = (open_model(job.config, settings.device)[1], files) if files else _open_split(job)
         if settings.out is not None:
             image_files.check_destination(files, Path(settings.out))
         backend_for(predictor.device)  # builds the kernels, or says why not, before the work starts
@@ -94,18 +94,20 @@ def _run(job: Job[PredictSettings]) -> None:
         raise ValueError(f"{len(failures)} of {len(files)} images could not be read. They are named above.")
 
 
-def _files_of_split(
-    settings: PredictSettings, checkpoint: dict[str, Any], predictor: "Predictor"
-) -> list["ImageFile"]:
-    from wsseg.data import open_dataset
+def _open_split(job: Job[PredictSettings]) -> tuple["Predictor", list["ImageFile"]]:
+    from wsseg.cli.evaluate import open_model_and_data
     from wsseg.evaluation.matching import in_model_order
     from wsseg.inference.image_files import list_records
 
-    dataset = open_dataset(data_to_read(settings.data, settings.ckpt), predictor.pixels)
+    settings = job.settings
+    data = data_to_read(settings.data, settings.ckpt) | settings.pixels
+    _, predictor, dataset = open_model_and_data(job.config, data)
+    predictor.pixels = replace(dataset.pixels, brightness=None)  # These images are read as in scoring.
     records = dataset.split(str(settings.split))
-    if settings.true_tags:
-        records = in_model_order(records, dataset.classes, predictor.classes)
-    return list_records(records, settings.true_tags)
+    if not settings.true_tags:
+        return predictor, list_records(records, [None] * len(records))
+    renumbered = in_model_order(records, dataset.classes, predictor.classes)
+    return predictor, list_records(records, [record.tags for record in renumbered])
 
 
 main = Command("predict", PredictSettings, _run, ABOUT)

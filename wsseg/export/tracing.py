@@ -230,6 +230,6 @@ class _WholeModel(nn.Module):
             return (values - top / 2).abs().amax(dim=(1, 2, 3), keepdim=True) <= top / 2 + 0.001
 
         # As floats, only their darkness tells 8-bit values from deeper ones.
-        if getattr(pixels, "brightness", None) and pixels.brightness[0] > 2 * 255:
+        if pixels.brightness and pixels.brightness[0] > 2 * 255:
             images = torch.where(lie_up_to(255), values / 255, images)
         return images if 0 < high < 255 else torch.where(lie_up_to(1), values, images)

@@ -28,7 +28,7 @@ from wsseg.workers import CAN_FORK, Workers, map_ahead
 _LEAST_FILES_TO_FORK = 128
 _TASK_FILES = 16  # handing a task over takes the interpreter from the thread that feeds the GPU
 _TASK_PIXELS = 2**22  # in the masks of one task
-_MOST_PIXELS = 2**20  # of an image that a process reads; a thread decodes a larger one as well
+_MOST_PIXELS = 2**20  # that an image must keep, if a process is to read it; threads do as well on larger ones
 _TASKS_AHEAD = 16
 
 
@@ -150,12 +150,14 @@ class _Job:
         for file in self.files[start : start + _TASK_FILES]:
             found.append(None)
             with contextlib.suppress(*UNREADABLE):  # the main thread meets the same fault, in its turn
-                if isinstance(path := file.source, Path):
-                    size = photo_size(path)
-                    if math.prod(size) <= _MOST_PIXELS * self.reader.reduction(path, size) ** 2:
-                        image = self.reader.read(path)
-                        arrays.append(image.pixels.permute(1, 2, 0).numpy())
-                        found[-1] = image._replace(pixels=None), arrays[-1].shape[:2]  # type: ignore[arg-type]
+                path = file.source
+                if (
+                    isinstance(path, Path)
+                    and math.prod(self.reader.least_size(path, photo_size(path))) <= _MOST_PIXELS
+                ):
+                    image = self.reader.read(path)
+                    arrays.append(image.pixels.permute(1, 2, 0).numpy())
+                    found[-1] = image._replace(pixels=torch.empty(0)), arrays[-1].shape[:2]
         return torch.from_numpy(np.concatenate(arrays, axis=None)), found
 
     def write(self, task: list[_Draft]) -> list[_Written]:

@@ -53,11 +53,10 @@ def list_images(source: Path) -> list[ImageFile]:
     return _named([source / name for name in names], names)
 
 
-def list_records(records: Sequence[Record], true_tags: bool) -> list[ImageFile]:
+def list_records(records: Sequence[Record], true_tags: Sequence[Collection[int] | None]) -> list[ImageFile]:
     sources = [record.path if isinstance(record, FileRecord) else record.read_photo for record in records]
     files = _named(sources, [record.name for record in records])
-    tags = [record.tags if true_tags else None for record in records]
-    return [file._replace(true_tags=own) for file, own in zip(files, tags, strict=True)]
+    return [file._replace(true_tags=own) for file, own in zip(files, true_tags, strict=True)]
 
 
 def check_destination(files: Sequence[ImageFile], out: Path) -> None:

@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,8 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from wsseg.data import PixelFormat, photo_from_array, photo_from_pil, photo_size, read_photo
-from wsseg.data.opening import open_image
+from wsseg.data import PixelFormat, photo_size, read_image
 from wsseg.inference.views import Shape, shape_of
 from wsseg.workers import map_ahead
 
@@ -23,6 +21,7 @@ UNREADABLE = (ValueError, OSError, ImportError)
 _CHANNEL_COUNTS = (1, 3, 4)
 _JPEG_SUFFIXES = (".jpg", ".jpeg")
 _GPU_AHEAD, _CPU_AHEAD = 32, 2  # images that are read early
+_UNKNOWN_BYTES = 2**27
 
 
 class Input(NamedTuple):
@@ -53,26 +52,27 @@ class Reader(NamedTuple):
         if isinstance(image, str | os.PathLike):
             return self._read_file(Path(image).expanduser())
         if callable(image):
-            pixels = image()
-        elif isinstance(image, Image.Image):
-            pixels = photo_from_pil(image, self.format)
-        elif isinstance(image, Tensor):
+            return Input(pixels := image(), shape_of(pixels))
+        if isinstance(image, Tensor):
             values = image.detach().cpu()
-            pixels = self._from_array(
+            image = self._bands_last(
                 (values.float() if values.dtype == torch.bfloat16 else values).numpy(), 0
             )
         elif isinstance(image, np.ndarray):
-            pixels = self._from_array(image, 2)
-        else:
+            image = self._bands_last(image, 2)
+        elif not isinstance(image, Image.Image):
             raise ValueError(
                 f"image must be one path, PIL image, NumPy array or tensor, but is a {type(image).__name__}."
             )
-        return Input(pixels, shape_of(pixels))
+        decoded = read_image(image, self.format)
+        return Input(decoded.image, decoded.size, decoded.no_data)
 
     def read_ahead(self, images: Iterable[Source], device: torch.device) -> Iterator[Input | Exception]:
         """`read` of each image, or the error that it raises. Threads read files early."""
-        largest = 2**27  # a guess at an image's bytes, until one is known
-        is_first = True
+        largest = 0  # image so far, in bytes
+
+        def expected_bytes(_: object) -> int:
+            return largest or _UNKNOWN_BYTES
 
         def attempt(image: Source | Exception) -> Input | Exception:
             try:
@@ -86,30 +86,27 @@ class Reader(NamedTuple):
             for each in images
         )
         ahead = _GPU_AHEAD if device.type == "cuda" else _CPU_AHEAD
-        for image in map_ahead(attempt, taken, ahead=ahead, size=lambda _: largest):  # noqa: B023
+        for image in map_ahead(attempt, taken, ahead=ahead, size=expected_bytes):
             if isinstance(image, Input):
-                largest, is_first = max(0 if is_first else largest, image.pixels.numel()), False
+                largest = max(largest, image.pixels.numel())
             yield image
 
-    def reduction(self, path: Path, size: Shape) -> int:
-        """By how much the sides of a file of `size` shrink as it is read."""
-        room = self._side(size) / self.least_side if path.suffix.lower() in _JPEG_SUFFIXES else 1
-        return next((factor for factor in (8, 4, 2) if factor <= room), 1)
+    def least_size(self, path: Path, size: Shape) -> Shape:
+        """How small a file of `size` may be decoded."""
+        if path.suffix.lower() not in _JPEG_SUFFIXES:
+            return size
+        factor = min(1, self.least_side / (min(size) if self.both_sides else max(size)))
+        return math.ceil(size[0] * factor), math.ceil(size[1] * factor)
 
     def _read_file(self, path: Path) -> Input:
-        if self.reduction(path, shape := photo_size(path)) > 1:
-            side = self._side(shape)
-            with open_image(path) as image:
-                width, height = (math.ceil(length * self.least_side / side) for length in image.size)
-                if image.draft(None, (width, height)):
-                    return Input(photo_from_pil(image, self.format), shape, reduced_from=path)
-        pixels = read_photo(path, self.format)
-        return Input(pixels, shape_of(pixels))
+        may_shrink = path.suffix.lower() in _JPEG_SUFFIXES and self.least_side < math.inf
+        decoded = read_image(
+            path, self.format, self.least_size(path, photo_size(path)) if may_shrink else None
+        )
+        is_reduced = shape_of(decoded.image) != decoded.size
+        return Input(decoded.image, decoded.size, decoded.no_data, path if is_reduced else None)
 
-    def _side(self, size: Shape) -> int:
-        return min(size) if self.both_sides else max(size)
-
-    def _from_array(self, array: NDArray[Any], usual_axis: int) -> Tensor:
+    def _bands_last(self, array: NDArray[Any], usual_axis: int) -> NDArray[Any]:
         """`usual_axis` is where the array's library keeps the channels. The other end is tried too."""
         ends = (usual_axis, 2 - usual_axis) if array.ndim == 3 else ()
         axes = [axis for axis in ends if array.shape[axis] in _CHANNEL_COUNTS]
@@ -123,9 +120,7 @@ class Reader(NamedTuple):
         array = np.moveaxis(array, axes[0], 2) if axes else array[..., None]
         if self.format.range is None and array.dtype not in (np.uint8, np.uint16):
             _require_unit_floats(array)
-        elif array.shape[2] == 4 and array.dtype != np.uint8 and self.format.bands is None:
-            warnings.warn("The image has 4 bands, of which the first three are read as RGB.", stacklevel=2)
-        return photo_from_array(array, self.format)
+        return array
 
 
 def _require_unit_floats(array: NDArray[Any]) -> None:

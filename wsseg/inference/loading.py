@@ -3,10 +3,12 @@
 import contextlib
 import os
 import reprlib
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -18,6 +20,7 @@ from wsseg.inference.predictor import Predictor
 from wsseg.inference.sam import load_sam
 from wsseg.models import Network, build_network
 from wsseg.models.spec import CUSTOM
+from wsseg.workers import Workers
 
 
 def open_checkpoint(path: str | os.PathLike[str], backbone: nn.Module | None = None) -> Checkpoint:
@@ -74,22 +77,50 @@ class _WithoutInit(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+def open_predictor(
+    path: str | os.PathLike[str],
+    device: str | torch.device | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    backbone: nn.Module | None = None,
+) -> tuple[Checkpoint, Predictor]:
+    """`open_checkpoint` and `load_predictor`, while a thread starts the GPU."""
+    device = choose_device(device)
+    with Workers(1) as workers:
+        workers.submit(_wake, device)  # If that fails, so does the work, which names the fault.
+        checkpoint = open_checkpoint(path, backbone)
+        return checkpoint, load_predictor(checkpoint, device, overrides, backbone)
+
+
+def _wake(device: torch.device) -> None:
+    """CUDA and its libraries take seconds to load."""
+    if device.type == "cuda" and not torch.cuda.is_initialized():
+        values = torch.zeros((8, 8, 8, 8), dtype=torch.half, device=device)
+        F.linear(F.conv2d(values, values), values[0, 0, :, :1])
+
+
 def load_predictor(
     checkpoint: Mapping[str, Any],
     device: str | torch.device | None = None,
     overrides: Mapping[str, Any] | None = None,
     backbone: nn.Module | None = None,
 ) -> Predictor:
-    """A predictor with the checkpoint's test-time settings, but for the overrides that are not None."""
-    description = checkpoint["wsseg"]
-    settings = InferenceSettings.from_dict(description["inference"]).updated(overrides or {})
+    """A predictor with the checkpoint's settings, `range` and `bands`, but for overrides other than None."""
+    description, overrides = checkpoint["wsseg"], dict(overrides or {})
+    typed_pixels = {key: overrides.pop(key, None) for key in ("range", "bands")}
+    pixels = PixelFormat.from_dict(description["pixels"]).with_keys(**typed_pixels)
+    settings = InferenceSettings.from_dict(description["inference"]).updated(overrides)
+    if overrides.get("miss_cost") and not (description["presence"] and settings.min_tag_probability is None):
+        warnings.warn(
+            "miss_cost has no effect: the checkpoint has no presence rules, or min_tag_probability takes "
+            "their place. Change min_tag_probability or threshold instead.",
+            stacklevel=2,
+        )
     device = choose_device(device)
     network = load_network(checkpoint, backbone).to(device)
     if device.type == "cuda":
         network.to(memory_format=torch.channels_last)
     if settings.sharpen:
         load_sam(device)  # or says why not, before the work starts
-    pixels = PixelFormat.from_dict(description["pixels"])
     stored = {
         key: description[key] for key in ("image_side", "presence", "reduces_jpegs") if key in description
     }
@@ -115,10 +146,6 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 
 # Until their last users have moved to wsseg.checkpoint.
 read_checkpoint = open_checkpoint
-
-
-def read_description(path: str | os.PathLike[str]) -> dict[str, Any]:
-    return files.read_checkpoint(path, lazily=True)["wsseg"]
 
 
 def describe(network: Network, *args: Any, **kwargs: Any) -> dict[str, Any]:

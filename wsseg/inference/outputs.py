@@ -9,8 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from wsseg.data import write_prediction
-from wsseg.data.photos import read_quietly
+from wsseg.data import read_quietly, write_prediction
 from wsseg.files import replacing, write_atomically
 from wsseg.inference.image_files import PREDICTIONS, ImageFile
 from wsseg.inference.overlay import draw_overlay

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from wsseg.config.fields import did_you_mean
 from wsseg.config.inference import MIN_TILE, InferenceSettings
-from wsseg.data import PixelFormat
+from wsseg.data import PixelFormat, read_quietly
 from wsseg.inference import sam
 from wsseg.inference.batches import Batcher
 from wsseg.inference.evaluating import evaluating
@@ -201,15 +201,6 @@ class Predictor:
             )
             yield old(mask, confidence, r.maps, tags)
 
-    def finish(self, photos: Any) -> Iterator[Any]:
-        return ((r.number, r.mask, r.confidence, r.tags) for r in self.segment(photos, ordered=False))
-
-    def stream(self, photos: Any) -> Iterator[Any]:
-        return ((r.maps, r.tags) for r in self.label(photos))
-
-    def maps(self, photos: Any) -> list[Any]:
-        return list(self.stream(photos))
-
     @contextlib.contextmanager
     def _reading(self, images: Iterable[Source]) -> Iterator[Iterator[Input]]:
         """The images before the first that cannot be read. Its error waits until those are done with."""
@@ -265,8 +256,8 @@ class Predictor:
         return maps
 
     def _overlay(self, image: Input, mask: NDArray[np.uint8]) -> Image.Image:
-        whole = Reader(self.pixels).read(image.reduced_from) if image.reduced_from else image
-        return draw_overlay(whole.pixels, mask, self.classes)
+        whole = read_quietly(image.reduced_from, self.pixels) if image.reduced_from else image.pixels
+        return draw_overlay(whole, mask, self.classes)
 
     def _indices(self, names: Collection[str] | None) -> list[int] | None:
         if names is None:

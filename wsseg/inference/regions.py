@@ -160,7 +160,3 @@ def _join(runs: Numbers, shape: tuple[int, ...]) -> Numbers:
 def _ranges(starts: Numbers, lengths: Numbers) -> Numbers:
     """The numbers from each start on, one range after another."""
     return np.arange(lengths.sum()) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
-
-
-def count_regions(mask: Mask) -> int:
-    return len(Regions(mask))
