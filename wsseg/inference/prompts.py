@@ -10,13 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wsseg.inference.sam import load_sam
+from wsseg.inference.sam import MEAN, STD, load_sam
 
 Point = tuple[float, float]  # x, y; the first pixel's centre is (0.5, 0.5)
 Box = tuple[float, float, float, float]  # x0, y0, x1, y1, on pixel edges
 Window = tuple[int, int, int, int]  # a box of whole pixels
 
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _OUTSIDE, _INSIDE, _TOP_LEFT, _BOTTOM_RIGHT = range(4)  # SAM's kinds of point
 _SURE = 8.0  # the logit of a mask that is given as booleans
 _GPU_BATCH = 32  # a CPU is fastest on one prompt at a time
@@ -79,7 +78,7 @@ class EmbeddedImage:
         pixels = F.interpolate(
             image[None, :, y0:y1, x0:x1].cpu(), (self._side, self._side), mode="bilinear", antialias=True
         )
-        mean, std = torch.tensor([_MEAN, _STD], device=device)[..., None, None]
+        mean, std = torch.tensor([MEAN, STD], device=device)[..., None, None]
         with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=_has_bfloat16(device)):
             levels = self._model.get_image_embeddings((pixels.to(device) / 255 - mean) / std)
         self._levels = [level.float() for level in levels]
