@@ -170,6 +170,8 @@ def test_earlier_results_are_replaced_only_when_asked(capsys):
     before = contents("out")
     assert "overwrite=true" in refusal(capsys, "input=cat.jpg", "threshold=1")
     assert contents("out") == before
+    Path("empty.jpg").touch()
+    assert "1 of 1" in refusal(capsys, "input=empty.jpg", "overwrite=true") and contents("out") == before
     assert predict("input=cat.jpg", "threshold=1", "overwrite=true")["photos"][0]["boxes"] == []
 
 

@@ -11,6 +11,7 @@ from wsseg.config.command import CheckpointKeys, DeviceKeys, OutputKeys, Values,
 from wsseg.config.data import DATA_SETTINGS, PixelSettings
 from wsseg.config.fields import Positive
 from wsseg.config.inference import InferenceSettings
+from wsseg.progress import say
 
 if TYPE_CHECKING:
     from wsseg.inference.image_files import ImageFile
@@ -86,12 +87,16 @@ def _run(job: Job[PredictSettings]) -> None:
         with job.output([pattern for kind in kinds for pattern in kind.patterns]) as out:
             run = outputs.PredictionRun(predictor, out.work, settings.pixel_size, settings.true_tags)
             predict_files(run, files, kinds, out.note)
+            for failure in run.failures.values():
+                say(printable(failure), sys.stderr)
+            done = len(files) - len(run.failures)
+            unread = f"{len(run.failures)} of {len(files)} images could not be read. They are named above."
+            if run.failures and not done:  # which must not cost an earlier result
+                raise ValueError(unread)
 
-    failures = run.failures
-    print(f"Predicted {len(files) - len(failures)} of {len(files)} images. The results are in {out.path}")
-    if failures:
-        print(*map(printable, failures.values()), sep="\n", file=sys.stderr)
-        raise ValueError(f"{len(failures)} of {len(files)} images could not be read. They are named above.")
+    say(f"Predicted {done} of {len(files)} images. The results are in {out.path}")
+    if run.failures:
+        raise ValueError(unread)
 
 
 def _open_split(job: Job[PredictSettings]) -> tuple["Predictor", list["ImageFile"]]:

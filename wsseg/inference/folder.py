@@ -35,6 +35,7 @@ _TASKS_AHEAD = 16
 class _Draft(NamedTuple):
     place: int  # among the files
     result: Result
+    pixels: Tensor | None
     maps: NDArray[np.float16] | None
 
 
@@ -99,14 +100,16 @@ class _Job:
                     self.run.failures[self.files[index].name] = str(image)
                 else:
                     image = image._replace(true_tags=self.files[index].true_tags)
-                    waiting[next(numbers)] = index, image if needs_maps else None
+                    waiting[next(numbers)] = index, image if needs_maps or not self.forks else None
                     yield image
 
         is_long = self.forks or bool(predictor.settings.tile)
         for result in predictor.drafts(readable(), maps=needs_maps, ordered=False, record=is_long):
             index, image = waiting.pop(result.number)
-            maps = None if image is None else predictor.full_maps(image, result.maps, torch.float16)
-            yield _Draft(index, result._replace(maps=None), maps)
+            maps = predictor.full_maps(image, result.maps, torch.float16) if image and needs_maps else None
+            # A process decodes the image again, which spares the main thread the handing over.
+            pixels = image.pixels if image and not (self.forks or image.reduced_from) else None
+            yield _Draft(index, result._replace(maps=None), pixels, maps)
 
     def tasks(self, drafts: Iterable[_Draft]) -> Iterator[list[_Draft]]:
         task, pixels = [], 0
@@ -162,10 +165,11 @@ class _Job:
 
     def write(self, task: list[_Draft]) -> list[_Written]:
         written = []
-        for index, draft, maps in task:
+        for index, draft, pixels, maps in task:
             result = cleaned(draft, self.run.predictor.settings)
             names: dict[str, str | None] = {"mask": None, "overlay": None}
-            image = Predicted(self.files[index], result, Regions(result.mask, result.confidence), maps, names)
+            regions = Regions(result.mask, result.confidence)
+            image = Predicted(self.files[index], result, regions, pixels, maps, names)
             parts = [output.write(image) for output in self.outputs]
             written.append(_Written(index, names["mask"], parts))
         return written
@@ -173,7 +177,7 @@ class _Job:
 
 def _bytes_in(task: list[_Draft]) -> int:
     return sum(
-        2 * draft.result.mask.size + (0 if draft.maps is None else draft.maps.nbytes) for draft in task
+        5 * draft.result.mask.size + (0 if draft.maps is None else draft.maps.nbytes) for draft in task
     )
 
 

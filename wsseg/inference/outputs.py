@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from wsseg.data import read_quietly, write_prediction
 from wsseg.files import replacing, write_atomically
@@ -37,6 +38,7 @@ class Predicted(NamedTuple):
     file: ImageFile
     result: Result
     regions: Regions
+    pixels: Tensor | None  # uint8 (3, H, W), if they are at hand
     maps: NDArray[np.float16] | None  # (C, H, W), if an output needs them
     written: dict[str, str | None]  # the mask's and the overlay's file, as their outputs name them
 
@@ -70,9 +72,9 @@ class Overlays(Output):
     patterns = ("overlays/**/*.jpg",)
 
     def write(self, image: Predicted) -> None:
-        # Decoding again costs a worker little, and spares the main thread the handing over.
-        source = image.file.source
-        pixels = source() if callable(source) else read_quietly(source, self.run.predictor.pixels)
+        if (pixels := image.pixels) is None:
+            source = image.file.source
+            pixels = source() if callable(source) else read_quietly(source, self.run.predictor.pixels)
         image.written["overlay"] = name = f"overlays/{image.file.stem}.jpg"
         with replacing(self.out / name) as draft:
             draw_overlay(pixels, image.result.mask, self.classes, _MAX_JPEG_SIDE).save(

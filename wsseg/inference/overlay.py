@@ -1,6 +1,4 @@
-"""A photo with its mask painted on, above a legend."""
-
-from __future__ import annotations
+"""An image with its mask painted on, above a legend."""
 
 import functools
 from collections.abc import Sequence
@@ -11,41 +9,41 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from wsseg.data import IGNORED, PALETTE
+from wsseg.data import IGNORED, PALETTE, distinct_values
 
 _COLOURS = np.array(PALETTE, dtype=np.uint8).reshape(-1, 3)
-_MIN_WIDTH = 160  # of the picture, so that a narrow photo's legend is readable
+_MIN_WIDTH = 160  # of the picture, so that a narrow image's legend is readable
 _STRIP_PIXELS = 2**20
 _MAX_LABEL_LENGTH = 60
 _PAPER, _INK = (255, 255, 255), (32, 32, 32)
 
 
 def draw_overlay(
-    photo: Tensor, mask: NDArray[np.uint8], classes: Sequence[str], max_side: int | None = None
+    image: Tensor, mask: NDArray[np.uint8], classes: Sequence[str], max_side: int | None = None
 ) -> Image.Image:
-    """Paint `mask` (H, W) on the uint8 `photo` (3, H, W), and name its classes in a band below.
+    """Paint `mask` (H, W) on the uint8 `image` (3, H, W), and name its classes in a band below.
 
-    The photo keeps its size and lies at the top left, unless it is reduced to fit `max_side`.
+    The image keeps its size and lies at the top left, unless it is reduced to fit `max_side`.
     """
-    picture = Image.fromarray(photo.permute(1, 2, 0).to("cpu", torch.uint8).numpy())
-    labels = Image.fromarray(mask)
-    if max_side is not None:
+    pixels = image.permute(1, 2, 0).to("cpu", torch.uint8).numpy()
+    if max_side is not None and max(mask.shape) > max_side:
+        picture = Image.fromarray(pixels)
         picture.thumbnail((max_side, max_side))
-        labels = labels.resize(picture.size, Image.Resampling.NEAREST)
-    present = [value for value, count in enumerate(labels.histogram()) if count and 0 < value <= len(classes)]
-    width = max(picture.width, _MIN_WIDTH)
-    legend = _draw_legend(present, classes, width, text_height=max(12, min(width, 2 * picture.height) // 36))
+        pixels = np.asarray(picture)
+        mask = np.asarray(Image.fromarray(mask).resize(picture.size, Image.Resampling.NEAREST))
+    values, (height, width) = distinct_values(mask), mask.shape
+    if IGNORED in values:  # It shows as background: the thin rims of drawn masks would each get two outlines.
+        mask = mask * (mask != IGNORED)
+    page_width = max(width, _MIN_WIDTH)
+    present = [value for value in values if 0 < value <= len(classes)]
+    legend = _draw_legend(present, classes, page_width, max(12, min(page_width, 2 * height) // 36))
 
-    page = Image.new("RGB", (width, picture.height + legend.height), _PAPER)
-    page.paste(legend, (0, picture.height))
-    # Ignored pixels show as background: the thin rims of hand-drawn masks would each get two outlines.
-    values = np.asarray(labels)
-    values = values * (values != IGNORED)
-    rows = max(1, _STRIP_PIXELS // picture.width)
-    for top in range(0, picture.height, rows):
-        bottom = min(top + rows, picture.height)
-        strip = picture.crop((0, top, picture.width, bottom))
-        page.paste(_paint(strip, values, top, bottom), (0, top))
+    page = Image.new("RGB", (page_width, height + legend.height), _PAPER)
+    page.paste(legend, (0, height))
+    step = max(1, _STRIP_PIXELS // width)
+    for top in range(0, height, step):
+        bottom = min(top + step, height)
+        page.paste(_paint(Image.fromarray(pixels[top:bottom]), mask, top, bottom), (0, top))
     return page
 
 
@@ -54,7 +52,7 @@ def _paint(strip: Image.Image, mask: NDArray[np.uint8], top: int, bottom: int) -
     values = mask[top:bottom]
     reach = max(1, max(mask.shape) // 800)
     below = mask[np.minimum(np.arange(top, bottom) + reach, mask.shape[0] - 1)]
-    right = values[:, np.minimum(np.arange(mask.shape[1]) + reach, mask.shape[1] - 1)]
+    right = np.pad(values, ((0, 0), (0, reach)), mode="edge")[:, reach:]
     colours = Image.fromarray(values)
     colours.putpalette(_COLOURS.tobytes())
     opacity = (values > 0) * np.uint8(140)
