@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.inference.networks import RESNET, save_checkpoint
+from tests.inference.networks import DINOV2, RESNET, save_checkpoint
 from wsseg.cli.suggest import main
 from wsseg.data import PALETTE, write_mask
 
@@ -71,6 +71,18 @@ def test_the_archive_for_cvat_holds_each_image_with_a_draft_of_its_own_tags(ckpt
             assert colours <= {
                 tuple(PALETTE[1 + CLASSES.index(tag.lstrip("'"))]) for tag in row["tags"].split("; ")
             }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layers", [[], [1]])
+def test_stored_features_give_the_same_suggestions(ckpt, layers, monkeypatch, tmp_path):
+    monkeypatch.setenv("WSSEG_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("WSSEG_FEATURE_CACHE_GB", "1")
+    config = torch.load(ckpt, weights_only=True)["wsseg"]["config"]
+    save_checkpoint("vit.ckpt", DINOV2 | {"layers": layers}, CLASSES, config)
+    first, stored = suggestions("vit.ckpt", "device=cpu"), set(tmp_path.rglob("*"))
+    assert suggestions("vit.ckpt", "device=cpu") == first
+    assert len(stored) > 30 and set(tmp_path.rglob("*")) == stored
 
 
 @pytest.mark.slow

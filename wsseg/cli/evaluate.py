@@ -125,7 +125,7 @@ def open_model_and_data(
     if config.get("background") is None and not dataset.background:
         predictor = predictor.with_settings(background=False)
     backend_for(predictor.device)  # builds the kernels, or says why not, before the work starts
-    return checkpoint, predictor.with_feature_store(), dataset
+    return checkpoint, predictor, dataset
 
 
 def _score_checkpoint(job: Job[EvaluateSettings], data: Values) -> Scores:
@@ -174,7 +174,7 @@ def _score_model(
     from wsseg.evaluation.training_set import recognised_training_set, trained_on, training_set_in
 
     scores = evaluate(
-        predictor,
+        predictor.with_feature_store(),
         in_model_order(records, dataset.classes, predictor.classes),
         settings.split,
         localization=localization,

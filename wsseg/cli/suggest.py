@@ -44,14 +44,15 @@ def _run(job: Job[SuggestSettings]) -> None:
 
     with use_backend(settings.ops):
         data = data_to_read(settings.data, settings.ckpt)
-        _, predictor, dataset = open_model_and_data(job.config, data)
+        checkpoint, predictor, dataset = open_model_and_data(job.config, data)
+        side = checkpoint["wsseg"]["config"].get("data", {}).get("crop_size")
         records = in_model_order(dataset.split("train"), dataset.classes, predictor.classes)
         if len(records) < 2:
             raise ValueError("The train split needs at least two images to compare.")
         with job.output(
             [*suggestions.SUGGESTION_NAMES, *[suggestions.ARCHIVE] * bool(settings.formats)]
         ) as out:
-            chosen = suggestions.write_suggestions(out.work, predictor, records, settings.count)
+            chosen = suggestions.write_suggestions(out.work, predictor, records, settings.count, side)
             if settings.formats and chosen:
                 suggestions.write_archive(out.work / suggestions.ARCHIVE, predictor, chosen)
 

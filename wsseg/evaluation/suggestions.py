@@ -29,9 +29,14 @@ _DOUBTFUL_SHOWN, _MOST_SHOWN = 20, 100
 _COLUMNS = 5
 
 
-def write_suggestions(out: Path, predictor: Predictor, records: Sequence[Record], count: int) -> list[Record]:
-    """Write `SUGGESTION_NAMES` for records with the model's class numbers. Returns the images to label."""
-    surveyed = survey(predictor, records, candidates(records, count))
+def write_suggestions(
+    out: Path, predictor: Predictor, records: Sequence[Record], count: int, side: int | None = None
+) -> list[Record]:
+    """Write `SUGGESTION_NAMES` for records with the model's class numbers. Returns the images to label.
+
+    `side` is as in `survey`.
+    """
+    surveyed = survey(predictor, records, candidates(records, count), side)
     sketches = list(progress(surveyed, "Looking at images", len(records)))
     # The sheets are small, and one view is enough for them.
     quick = predictor.with_settings(scales=predictor.settings.scales[:1], flip=False, sharpen=None)
@@ -42,10 +47,10 @@ def write_suggestions(out: Path, predictor: Predictor, records: Sequence[Record]
 
 def write_archive(path: Path, predictor: Predictor, records: Sequence[Record]) -> None:
     """The images, upright and in 8 bits, each with its mask as a draft. A draft keeps to its image's tags."""
-    files = list_records(records, true_tags=True)
+    files = list_records(records, [record.tags for record in records])
 
     def items() -> Iterator[tuple[str, NDArray[np.uint8], bytes]]:
-        drafts = predictor.segment((one.read_photo for one in records), (one.tags for one in records))
+        drafts = predictor.segment((one.read_photo for one in records), (one.true_tags for one in files))
         for record, file, draft in zip(progress(records, "Writing drafts"), files, drafts, strict=True):
             kind = "JPEG" if record.name.lower().endswith((".jpg", ".jpeg")) else "PNG"
             image = Image.fromarray(record.read_photo().permute(1, 2, 0).numpy())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +13,9 @@ from torch import Tensor
 
 from wsseg.data import Record
 from wsseg.inference.predictor import Predictor
-from wsseg.inference.views import resize_photo
 from wsseg.method.tag_noise import pool
+from wsseg.models.features import token_features
+from wsseg.models.store import FeatureStore
 from wsseg.workers import map_ahead
 
 _MAX_SIDE = 448
@@ -38,49 +39,59 @@ class Sketch(NamedTuple):
 
 
 def survey(
-    predictor: Predictor, records: Sequence[Record], asked: Mapping[int, Sequence[int]] | None = None
+    predictor: Predictor,
+    records: Sequence[Record],
+    asked: Mapping[int, Sequence[int]] | None = None,
+    side: int | None = None,
 ) -> Iterator[Sketch]:
-    """Each record's sketch, lazily. It keeps the doubts of the record's tags, or of those `asked` by index.
+    """Each record's sketch, lazily. `pooled` takes no account of the heads, so they memorised none of it.
 
-    Pooling takes no account of the heads, so `pooled` holds nothing that they have memorised.
+    Args:
+        predictor: The model.
+        records: With the model's class numbers.
+        asked: By index, the classes whose doubts are kept. The default is each record's tags.
+        side: At which images are seen. With the run's `data.crop_size`, a CPU finds their features on disk.
     """
-    views = (
-        (index, view)
-        for index, photo in enumerate(map_ahead(lambda record: record.read_photo(), records))
-        for view in _views(predictor, photo)
+    multiple = predictor.network.size_multiple
+    side = max(1, min(side or predictor.settings.size, _MAX_SIDE) // multiple) * multiple
+    by_image = map_ahead(
+        lambda record: _canvases(record.read_photo(), side, predictor.settings.tile), records
     )
-    for index, results in itertools.groupby(_run(predictor, views), key=lambda result: result[0]):
+    canvases = ((index, canvas) for index, own in enumerate(by_image) for canvas in own)
+    for index, results in itertools.groupby(_run(predictor, canvases), key=lambda result: result[0]):
         _, features, maps = zip(*results, strict=True)
         labels = records[index].tags if asked is None else asked.get(index, ())
         yield _sketch(torch.cat(features, dim=1), torch.cat(maps, dim=1), labels)
 
 
-def _views(predictor: Predictor, photo: Tensor) -> Iterator[Tensor]:
-    """The image, or each of its tiles, as a square: one shape makes full batches."""
-    multiple, settings = predictor.network.size_multiple, predictor.settings
-    side = max(1, min(settings.size, _MAX_SIDE) // multiple) * multiple
-    rows, columns = (math.ceil(length / (settings.tile or length)) for length in photo.shape[1:])
-    for strip in photo.tensor_split(rows, dim=1):
-        for window in strip.tensor_split(columns, dim=2):
-            yield resize_photo(window, (side, side), predictor.device)
+def _canvases(image: Tensor, side: int, tile: int | None) -> list[Tensor]:
+    """The uint8 image, or each of its tiles, as a square: one shape makes full batches."""
+    rows, columns = (math.ceil(length / (tile or length)) for length in image.shape[1:])
+    windows = (
+        window for strip in image.tensor_split(rows, dim=1) for window in strip.tensor_split(columns, dim=2)
+    )
+    return [
+        F.interpolate(window[None], (side, side), mode="bilinear", antialias=True)[0] for window in windows
+    ]
 
 
-def _run(predictor: Predictor, views: Iterable[tuple[int, Tensor]]) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """For each view: its image's index, its features (D, P) and its maps (C, P) at the same P places."""
-    network, on_gpu, views = predictor.network.eval(), predictor.device.type == "cuda", iter(views)
-    bfloat16 = on_gpu and torch.cuda.get_device_capability(predictor.device) >= (8, 0)
-    outputs: list[Any] = []
-    while batch := list(itertools.islice(views, _GPU_BATCH if on_gpu else 1)):
-        indices, images = zip(*batch, strict=True)
-        with (
-            network.backbone.register_forward_hook(lambda _module, _inputs, output: outputs.append(output)),
-            torch.no_grad(),
-            torch.autocast(predictor.device.type, torch.bfloat16, enabled=bfloat16),
-        ):
-            logits, _ = network(torch.stack(images).contiguous(memory_format=torch.channels_last))
-        features = outputs.pop().deep.float()
-        maps = F.adaptive_avg_pool2d(logits.float().sigmoid(), features.shape[2:])
-        yield from zip(indices, features.flatten(2), maps.flatten(2), strict=True)
+def _run(
+    predictor: Predictor, canvases: Iterator[tuple[int, Tensor]]
+) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """For each canvas: its image's index, its features (D, P) and its maps (C, P) at the same P places."""
+    network, store = predictor.network, FeatureStore(predictor.network)
+    while batch := list(itertools.islice(canvases, _GPU_BATCH if predictor.device.type == "cuda" else 1)):
+        indices, pixels = zip(*batch, strict=True)
+        with predictor.evaluating():
+            images = torch.stack(pixels).to(predictor.device, memory_format=torch.channels_last)
+            if images.is_cpu and network.num_layers:  # in the form that training stores
+                tokens = store.tokens(images).permute(0, 3, 1, 2).float()
+                features = token_features(*tokens.tensor_split([-network.backbone.channels], dim=1)[::-1])
+            else:
+                features = store.encode(images / 255)
+            logits = network.segment(features, images / 255)
+        maps = F.adaptive_avg_pool2d(logits.float().sigmoid(), features.deep.shape[2:])
+        yield from zip(indices, features.deep.float().flatten(2), maps.flatten(2), strict=True)
 
 
 def _sketch(features: Tensor, maps: Tensor, labels: Iterable[int]) -> Sketch:
