@@ -1,1 +1,5 @@
-"""Scoring a model or another tool's masks, and the report."""
+"""Calibrating and scoring a model, the report, and what to label next.
+
+scoring -> tally -> scores -> summary, report        (finished_run adds calibration to the first step)
+survey -> ranking -> suggestions
+"""

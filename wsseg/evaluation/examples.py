@@ -31,7 +31,6 @@ class Example:
     prediction: NDArray[np.uint8]  # (h, w)
     truth: NDArray[np.uint8] | None  # (h, w)
     tags: tuple[int, ...]
-    present: NDArray[np.bool_] | None  # (C,)
 
     @classmethod
     def of(cls, result: ImageResult, group: str) -> Example:
@@ -45,7 +44,6 @@ class Example:
             prediction=reduced_mask(result.mask),
             truth=None if truth is None else reduced_mask(truth),
             tags=record.tags,
-            present=result.present,
         )
 
 

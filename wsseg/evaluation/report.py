@@ -10,6 +10,7 @@ from typing import Any
 
 import jinja2
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from wsseg.checkpoint import without_absolute_paths
@@ -44,9 +45,10 @@ def write_results(out: Path, scores: Scores, extra: Mapping[str, Any] | None = N
 
     pictures: list[Path] = []
     groups: dict[str, list[dict[str, Any]]] = {group: [] for group in GROUPS}
+    present = scores.decisions.present() if scores.decisions else None
     for example in scores.examples:
         panels = _panels(example, scores.classes)
-        groups[example.group].append(_card(example, panels, scores))
+        groups[example.group].append(_card(example, panels, scores, present))
         pictures.append(out / "pictures" / f"{example.group}_{len(groups[example.group])}.jpg")
         write_atomically(pictures[-1], as_jpeg(contact_sheet(list(panels.values()), len(panels))))
     _write(out / "report.html", _render(scores, metrics, groups))
@@ -82,11 +84,15 @@ def _panels(example: Example, classes: tuple[str, ...]) -> dict[str, Image.Image
     return {"Image": Image.fromarray(example.image), **overlays}
 
 
-def _card(example: Example, panels: dict[str, Image.Image], scores: Scores) -> dict[str, Any]:
+def _card(
+    example: Example, panels: dict[str, Image.Image], scores: Scores, present: NDArray[np.bool_] | None
+) -> dict[str, Any]:
     tags = [{"name": scores.classes[label], "fault": None} for label in example.tags]
-    if example.present is not None:
+    if present is not None:
         faults = {(True, True): None, (True, False): "missed", (False, True): "false alarm"}
-        answers = ((label in example.tags, present) for label, present in enumerate(example.present.tolist()))
+        answers = (
+            (label in example.tags, given) for label, given in enumerate(present[example.index].tolist())
+        )
         tags = [
             {"name": name, "fault": faults[answer]}
             for name, answer in zip(scores.classes, answers, strict=True)

@@ -1,5 +1,5 @@
-"""Scores from 0 to 100.
+"""Scores from 0 to 100, and their intervals.
 
-Each is computed from an integer table of fixed size. Tables of photos, and of ranks, add up exactly, so a
-score does not depend on how the work was shared, and memory does not grow with the number of photos.
+Each is computed from integer counts. Those of images, and of ranks, add up exactly, so a score does not
+depend on how the work was shared.
 """

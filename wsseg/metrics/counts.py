@@ -15,13 +15,6 @@ def mean_of_defined(scores: NDArray[np.float64]) -> float:
     return float(defined.mean()) if len(defined) else np.nan
 
 
-def median(histogram: Counts) -> float:
-    """Of whole numbers, where `histogram[k]` counts the times that k occurs."""
-    total = histogram.sum()
-    middle = np.searchsorted(histogram.cumsum(), [(total - 1) // 2, total // 2], side="right")
-    return float(middle.mean()) if total else np.nan
-
-
 def average_precision(histogram: Counts) -> float:
     """Area under the uninterpolated precision-recall curve.
 

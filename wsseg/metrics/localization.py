@@ -1,7 +1,7 @@
-"""How well the map of a class that is known to be in a photo finds its objects.
+"""How well the map of a class that is known to be in an image finds its objects.
 
 CorLoc is from Deselaers et al. 2012, the pointing game from Zhang et al. 2016, and MaxBoxAcc, MaxBoxAccV2 and
-PxAP from Choe et al. 2020. Boxes are (K, 4) arrays of pixel edges x0, y0, x1, y1 in the photo.
+PxAP from Choe et al. 2020. Boxes are (K, 4) arrays of pixel edges x0, y0, x1, y1 in the image.
 """
 
 import numpy as np
@@ -23,7 +23,7 @@ _V2_IOUS = (0.3, 0.5, 0.7)
 
 Map = NDArray[np.float32]
 Boxes = NDArray[np.number]
-Shape = tuple[int, int]  # of the photo: height, width
+Shape = tuple[int, int]  # of the image: height, width
 
 
 def box_iou(first: Boxes, second: Boxes) -> NDArray[np.float64]:
@@ -53,7 +53,7 @@ def corloc_hit(class_map: Map, shape: Shape, boxes: Boxes, threshold: float) -> 
 
 
 def peak(class_map: Map, shape: Shape) -> tuple[int, int] | None:
-    """The photo's row and column under the map's highest value. A flat map points nowhere."""
+    """The image's row and column under the map's highest value. A flat map points nowhere."""
     row, column = np.unravel_index(class_map.argmax(), class_map.shape)
     if class_map[row, column] == class_map.min():
         return None
