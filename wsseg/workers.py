@@ -177,8 +177,8 @@ class _Process:
         try:
             gc.freeze()  # collecting the parent's garbage could free a CUDA tensor
             gc.enable()
-            if torch := sys.modules.get("torch"):
-                torch.set_num_threads(1)  # the parent's OpenMP threads did not survive the fork
+            if set_num_threads := getattr(sys.modules.get("torch"), "set_num_threads", None):
+                set_num_threads(1)  # the parent's OpenMP threads did not survive the fork
             threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
             while True:
                 function, item = self._receive()
@@ -213,7 +213,8 @@ def _exit_with(parent: int) -> None:
 def _pickler(file: io.BufferedWriter) -> pickle.Pickler:
     """Tensors go as NumPy arrays, which are written and read without a further copy."""
     pickler = pickle.Pickler(file, protocol=5)
-    if torch := sys.modules.get("torch"):
+    torch: Any = sys.modules.get("torch")
+    if hasattr(torch, "Tensor"):  # another thread may be importing it
         as_array = {torch.Tensor: lambda tensor: (torch.from_numpy, (tensor.numpy(),))}
         pickler.dispatch_table = copyreg.dispatch_table | as_array
     return pickler

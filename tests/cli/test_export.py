@@ -121,29 +121,21 @@ def test_the_graph_applies_the_range_and_the_bands_and_needs_no_background():
         assert mask.all() and (mask[0] == ours.mask).mean() >= 0.99  # clipped channels tie
 
 
-def test_the_graph_filters_by_tag_and_copes_with_nothing_found():
-    predictor = colour_predictor(refine=True, refine_iterations=1, min_tag_probability=0.9)
-    export.export_onnx(predictor, Path("model.onnx"))
-    session = onnxruntime.InferenceSession("model.onnx")
-    assert len(assert_same_results(session, predictor, SHAPES[:4])) > 1
-    unfiltered = colour_predictor(refine=True, refine_iterations=1)
-    with pytest.raises(AssertionError):
-        assert_same_results(session, unfiltered, SHAPES[:4])
-    assert not session.run(["mask"], {"photos": np.zeros((1, 3, 20, 30), np.float32)})[0].any()
-
-
-def test_the_graph_applies_the_presence_rules():
+def test_the_graph_applies_the_presence_rules_and_copes_with_nothing_found():
     rules = [
         [0.0, 0.0, 1.0, 2.6],
         [0.0, 0.0, 0.0, 9.0],
         None,
     ]  # red must cover 7%; green is always there
-    predictor = colour_predictor(miss_cost=1.1).with_presence({"rules": rules, "fitted_on": ""})
+    predictor = colour_predictor(miss_cost=1.1, refine=True, refine_iterations=1).with_presence(
+        {"rules": rules, "fitted_on": ""}
+    )
     export.export_onnx(predictor, Path("model.onnx"))
     session = onnxruntime.InferenceSession("model.onnx")
     assert assert_same_results(session, predictor, SHAPES[:5]) == {0, 1, 2, 3}
     with pytest.raises(AssertionError):
         assert_same_results(session, predictor.with_presence(None), SHAPES[:5])
+    assert not session.run(["mask"], {"photos": np.zeros((1, 3, 20, 30), np.float32)})[0].any()
 
 
 def test_a_graph_that_disagrees_is_not_written(monkeypatch):

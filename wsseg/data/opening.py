@@ -1,1 +1,0 @@
-from PIL.Image import open as open_image  # noqa: F401

@@ -1,1 +1,0 @@
-from wsseg.data.images import read_quietly  # noqa: F401
