@@ -32,7 +32,7 @@ from wsseg.inference.prediction import Extras, Prediction, Result, cleaned, rank
 from wsseg.inference.regions import Regions
 from wsseg.inference.tiles import blend_images, draft_tiled
 from wsseg.inference.views import WORKING_SIDE, shape_of, upsampled_rows
-from wsseg.models import Features, Network
+from wsseg.models import Network
 from wsseg.models.store import FeatureStore
 from wsseg.workers import map_ahead
 
@@ -184,11 +184,6 @@ class Predictor:
     def evaluating(self) -> contextlib.AbstractContextManager[None]:
         """A context in which the network computes as it does in prediction."""
         return evaluating(self.network, self.device)
-
-    def encode(self, views: Tensor) -> Features:
-        """The backbone's features of views (N, 3, H, W) from 0 to 1, whose sides suit the network."""
-        with self.evaluating():
-            return self.network.encode(views.to(self.device, memory_format=torch.channels_last))
 
     # Until their last callers have moved to `segment`.
     def label(self, photos: Any, all_maps: bool = False, clean: bool = True) -> Iterator[Any]:

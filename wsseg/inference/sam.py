@@ -31,8 +31,8 @@ def load_sam(device: torch.device) -> Any:
 
 
 @torch.no_grad()
-def sharpen(photo: Tensor, maps: Tensor, threshold: float) -> Tensor:
-    """Maps (C, h, w) of the uint8 `photo` (3, H, W), changed so that their mask follows SAM's segments.
+def sharpen(image: Tensor, maps: Tensor, threshold: float) -> Tensor:
+    """Maps (C, h, w) of the uint8 `image` (3, H, W), changed so that their mask follows SAM's segments.
 
     A segment takes the label, background included, that covers most of it. Where segments overlap, the
     smallest decides. A pixel that changes its label gets the probabilities 1 and 0.
@@ -44,7 +44,7 @@ def sharpen(photo: Tensor, maps: Tensor, threshold: float) -> Tensor:
         return maps
     covers = (before.flatten()[:, None] == values).float()  # (hw, V)
     after, smallest = before, torch.full(before.shape, torch.inf, device=maps.device)
-    for logits in _segments(photo, maps.device):
+    for logits in _segments(image, maps.device):
         inside = F.interpolate(logits[None], before.shape, mode="bilinear")[0] > 0  # (S, h, w)
         votes = inside.flatten(1).float() @ covers
         areas, (most, winner) = votes.sum(dim=1), votes.max(dim=1)
@@ -56,14 +56,14 @@ def sharpen(photo: Tensor, maps: Tensor, threshold: float) -> Tensor:
     return torch.where(after == before, maps, certain.float())
 
 
-def _segments(photo: Tensor, device: torch.device) -> Iterator[Tensor]:
+def _segments(image: Tensor, device: torch.device) -> Iterator[Tensor]:
     """Batches of logits (S, 256, 256): the good and stable segments that a grid of points prompts."""
     model = load_sam(device)
     side = model.config.prompt_encoder_config.image_size
     mean, std = torch.tensor([MEAN, STD], device=device)[..., None, None]
     with evaluating(model, device):
         embeddings = model.get_image_embeddings(
-            ((resize_photo(photo, (side, side), device) - mean) / std)[None]
+            ((resize_photo(image, (side, side), device) - mean) / std)[None]
         )
     line = (torch.arange(_GRID, device=device) + 0.5) * (side / _GRID)
     on_gpu = device.type == "cuda"

@@ -1,4 +1,4 @@
-"""The sizes at which a photo is seen, and resizing in bounded memory."""
+"""The sizes at which an image is seen, and resizing in bounded memory."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,14 +10,14 @@ from torch import Tensor
 Shape = tuple[int, int]  # height, width
 
 # Each new input shape makes cuDNN plan every convolution again, so aspect ratios are rounded to twelfths,
-# which hold 1:1, 4:3, 3:2 and 2:1 exactly. Narrower photos would be stretched too much, and keep theirs.
+# which hold 1:1, 4:3, 3:2 and 2:1 exactly. Narrower images would be stretched too much, and keep theirs.
 ASPECT_STEPS = 12
 MIN_ROUNDED_STEP = 5
 
-# Maps are held at the photo's own size up to this long side, or up to the network's input size if larger.
+# Maps are held at the image's own size up to this long side, or up to the network's input size if larger.
 WORKING_SIDE = 640
 
-# The most float values that one strip of a large photo or of its upsampled maps may hold.
+# The most float values that one strip of a large image or of its upsampled maps may hold.
 STRIP_VALUES = 2**23
 
 # CUDA's antialiased resize keeps its filter in shared memory, and fails on much larger reductions.
@@ -32,9 +32,9 @@ def shape_of(planes: Tensor) -> Shape:
     return planes.shape[-2], planes.shape[-1]
 
 
-def view_shape(photo_shape: Shape, side: float, multiple: int) -> Shape:
-    """The network's input shape for a photo: a long side near `side`, and both sides whole multiples."""
-    long, cells = _max(*photo_shape), max(1, round(side / multiple))
+def view_shape(image_shape: Shape, side: float, multiple: int) -> Shape:
+    """The network's input shape for an image: a long side near `side`, and both sides whole multiples."""
+    long, cells = _max(*image_shape), max(1, round(side / multiple))
 
     def view_side(length: int) -> int:
         steps = _rounded_ratio(length * ASPECT_STEPS, long)
@@ -42,25 +42,25 @@ def view_shape(photo_shape: Shape, side: float, multiple: int) -> Shape:
         rounds = _min(1, steps // MIN_ROUNDED_STEP)  # not a branch, which a trace would fix
         return _max(1, exact + rounds * (rounded - exact)) * multiple
 
-    return view_side(photo_shape[0]), view_side(photo_shape[1])
+    return view_side(image_shape[0]), view_side(image_shape[1])
 
 
-def working_shape(photo_shape: Shape, size: int) -> Shape:
+def working_shape(image_shape: Shape, size: int) -> Shape:
     """The shape at which views are averaged and refined."""
-    long = _max(*photo_shape)
+    long = _max(*image_shape)
     capped = _min(long, max(WORKING_SIDE, size))
-    height, width = (_max(1, _rounded_ratio(side * capped, long)) for side in photo_shape)
+    height, width = (_max(1, _rounded_ratio(side * capped, long)) for side in image_shape)
     return height, width
 
 
-def resize_photo(photo: Tensor, shape: Shape, device: torch.device) -> Tensor:
+def resize_photo(image: Tensor, shape: Shape, device: torch.device) -> Tensor:
     """uint8 (3, H, W) on any device -> float32 (3, *shape) in [0, 1] on `device`, antialiased."""
-    return resize_photos(photo[None], shape, device)[0]
+    return resize_photos(image[None], shape, device)[0]
 
 
-def resize_photos(photos: Tensor, shape: Shape, device: torch.device) -> Tensor:
+def resize_photos(images: Tensor, shape: Shape, device: torch.device) -> Tensor:
     """As `resize_photo`, for a stack (N, 3, H, W)."""
-    height, width = shape_of(photos)
+    height, width = shape_of(images)
     steep = max(height / shape[0], width / shape[1]) > _MAX_GPU_REDUCTION
     worker = torch.device("cpu") if steep else device
 
@@ -68,10 +68,10 @@ def resize_photos(photos: Tensor, shape: Shape, device: torch.device) -> Tensor:
         return pixels.to(worker).to(torch.float32, memory_format=torch.contiguous_format)
 
     if 3 * height * width <= STRIP_VALUES:
-        pixels = as_float(photos)
+        pixels = as_float(images)
     else:
         # The filter is separable, so narrowing strip by strip gives the result of one big resize.
-        strips = photos.split(max(1, STRIP_VALUES // (3 * width)), dim=2)
+        strips = images.split(max(1, STRIP_VALUES // (3 * width)), dim=2)
         narrow = min(width, shape[1])
         pixels = torch.cat([resize(as_float(strip), (strip.shape[2], narrow)) for strip in strips], dim=2)
     return (pixels if shape_of(pixels) == shape else resize(pixels, shape)).div_(255).to(device)
