@@ -17,7 +17,10 @@ from wsseg.data import (
     open_dataset,
     photo_from_array,
     photo_size,
+    read_image,
+    read_mask,
     read_photo,
+    write_mask,
 )
 
 GREY = np.linspace(20, 240, 20 * 24).astype(np.uint8).reshape(20, 24)
@@ -73,6 +76,11 @@ def one_image(root, kind, **settings):
         (dicom(TWELVE_BITS[..., 0]), GREY),
         (dicom(4095 - TWELVE_BITS[..., 0], "MONOCHROME1"), GREY),
         (dicom(RGB, "RGB"), RGB),
+        (dicom(TWELVE_BITS[..., 0], RescaleSlope=None, RescaleIntercept=None), GREY),
+        (tiff(np.stack([RGB, 0 * RGB]).transpose(3, 0, 1, 2), ome=True, metadata={"axes": "CZYX"}), RGB),
+        (tiff(np.dstack([255 - RGB, 0 * GREY]) * np.uint16(257), photometric="separated"), RGB),
+        (tiff(RGB, compression="webp", compressionargs={"lossless": True}), RGB),
+        (tiff(GREY, colormap=np.tile(np.arange(256, dtype="u2")[::-1] * 257, (3, 1))), 255 - GREY),
     ],
 )
 def test_image_is_read_as_a_viewer_shows_it(tmp_path, kind, expected):
@@ -212,3 +220,88 @@ def test_dicom_needs_no_extension(tmp_path, name):
     (record,) = open_folder(tmp_path, f"image,tags\n{name},crack\n").split("train")
     assert find_photos(tmp_path) == [record.path]
     assert record.read_photo().shape[1:] == TWELVE_BITS.shape[:2]
+
+
+@pytest.mark.parametrize("place", ["table", "shared group", "frame's group"])
+def test_dicom_values_are_in_the_modality_s_units_wherever_it_keeps_them(tmp_path, place):
+    pydicom = pytest.importorskip("pydicom")
+    item, group = pydicom.Dataset(), pydicom.Dataset()
+    if place == "table":
+        item.add_new("LUTDescriptor", "US", [256, 0, 16])
+        item.add_new("LUTData", "US", list(range(1000, 1512, 2)))
+        elements = {"ModalityLUTSequence": [item]}
+    else:
+        item.RescaleSlope, item.RescaleIntercept, group.PixelValueTransformationSequence = 2, 1000, [item]
+        elements = {f"{'Shared' if 'shared' in place else 'PerFrame'}FunctionalGroupsSequence": [group]}
+    (record,) = one_image(tmp_path, dicom(GREY.astype(np.uint16), **elements), range=[1000, 1510]).split(
+        "train"
+    )
+    assert np.array_equal(record.read_photo()[0], GREY)
+
+
+COLLAR = np.indices(GREY.shape)[1] < 5
+
+
+def with_mask_band(path):
+    with tifffile.TiffWriter(path) as file:
+        file.write(RGB, metadata=None)
+        file.write(~COLLAR, subfiletype=4, photometric="mask", metadata=None)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        tiff(RGB * ~COLLAR[..., None], extratags=[(42113, "s", 0, "0")]),
+        tiff(
+            np.where(COLLAR[..., None], -9999, RGB.astype("i2")),
+            photometric="rgb",
+            extratags=[(42113, "s", 0, "-9999")],
+        ),
+        tiff(np.where(COLLAR[..., None], np.nan, RGB), photometric="rgb"),
+        tiff(np.dstack([RGB, ~COLLAR * np.uint8(255)]), photometric="rgb", extrasamples=[2]),
+        (".tif", with_mask_band),
+    ],
+)
+def test_declared_no_data_is_neither_seen_nor_scored(tmp_path, kind):
+    write_mask(tmp_path / "masks/a.png", np.ones(GREY.shape))
+    (record,) = one_image(tmp_path, kind).split("train")
+    image, no_data, _ = read_image(record.path, record.pixels)
+    assert np.array_equal(no_data, COLLAR) and np.array_equal(record.read_mask(), np.where(COLLAR, 255, 1))
+    assert np.array_equal(levels(image), np.where(COLLAR[..., None], RGB[~COLLAR].mean(axis=0).round(), RGB))
+    assert np.array_equal(record.read_photo(), image)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gap"), [("i1", -1), ("u2", 9999), ("i4", -9999), ("u8", 9999), ("f2", np.nan), ("f8", -9999)]
+)
+def test_a_mask_of_any_type_ignores_its_no_data(dtype, gap):
+    values = np.where(COLLAR, gap, GREY % 3 + 0.0).astype(dtype)
+    tifffile.imwrite("mask.tif", values, extratags=[(42113, "s", 0, str(gap))])
+    assert np.array_equal(read_mask("mask.tif", 2), np.where(COLLAR, 255, GREY % 3))
+
+
+def in_bits(bits):
+    return (
+        RGB
+        if bits == 8
+        else RGB / 255
+        if bits is float
+        else np.rint(RGB * ((2**bits - 1) / 255)).astype("u2")
+    )
+
+
+@pytest.mark.parametrize("trained", [8, 12, 16])
+@pytest.mark.parametrize("given", [8, 10, 12, 14, 16, float])
+def test_another_bit_depth_reads_the_same_or_is_refused_with_its_cure(tmp_path, trained, given):
+    pixels = PixelFormat.from_dict(one_image(tmp_path, png(in_bits(trained))).pixels.as_dict())
+    tifffile.imwrite("new.tif", in_bits(given), photometric="rgb")
+    if given not in (8, float, trained) and (trained, given) != (8, 16):
+        with pytest.raises(ValueError, match=rf"new.tif .*range=\[0,{2**given - 1}\]"):
+            read_image("new.tif", pixels)
+        pixels = pixels.with_keys(range=[0, 2**given - 1])
+    assert np.array_equal(levels(read_image("new.tif", pixels).image), RGB)
+
+
+def test_a_grey_image_for_a_model_of_colour_ones_draws_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="grey"):
+        read_image(GREY, one_image(tmp_path, png(RGB)).pixels)

@@ -46,9 +46,7 @@ def open_folder(settings: FolderData, labels: UserLabels, run: RunSplit | None) 
     root = existing_folder(settings.root, "your images and tags.csv")
     if settings.table is None and not child(root, "tags.csv") and find_sbd(root):
         return open_voc(VocData(root=str(root), negative_tags=settings.negative_tags))
-    earlier = run or _earlier_split(settings, labels)
-    source = Source(root, settings, labels.paths, earlier)
-    source.keeps_faults = run is not None and run.sides is None
+    source = Source(root, settings, labels.paths, run or _earlier_split(settings, labels), run is not None)
     reading, faults = _read(source), source.faults
     entries, names = reading.entries, reading.classes.names
     faults.warn(
@@ -74,7 +72,7 @@ def open_folder(settings: FolderData, labels: UserLabels, run: RunSplit | None) 
         )
         for name, entry in sorted(entries.items())
     }
-    sides, how = _split(source, entries, records, names, copies, labels, is_own_run=run is not None)
+    sides, how = _split(source, entries, records, names, copies, labels)
 
     splits = {"train": Split(), "val": Split()}
     for name, record in records.items():
@@ -230,7 +228,6 @@ def _split(
     classes: Sequence[str],
     copies: list[list[str]],
     labels: UserLabels,
-    is_own_run: bool,
 ) -> tuple[dict[str, set[str]], str]:
     """Each image's splits, and how they came about, in words."""
     run, fraction = source.run, source.settings.val_fraction
@@ -243,14 +240,14 @@ def _split(
             fraction,
             lambda names: fingerprint(classes, {"train": map(records.__getitem__, names)}),
         )
-        if recovered and is_own_run:
+        if recovered and source.is_own_run:
             return recovered, "as the run was trained"
         kept = {name: min(sides) for name, sides in (recovered or {}).items()}
     elif run:
         kept = run.sides_of(source.root, open_names)
     # New labels may move an image in a new run, but never in the run's own split.
     sides = assign_splits(
-        entries, fraction, source.faults, copies, [kept, *wishes] if is_own_run else [*wishes, kept]
+        entries, fraction, source.faults, copies, [kept, *wishes] if source.is_own_run else [*wishes, kept]
     )
     if not holds_out(entries):
         return sides, "as given"

@@ -8,7 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from posixpath import dirname, join
 
+from wsseg.config.data import Columns
 from wsseg.data.classes import ClassList, words_of
+from wsseg.data.columns import open_tags_sheet
 from wsseg.data.drawings import EncodedPixels, Outlines
 from wsseg.data.faults import Faults, parsing, some_of
 from wsseg.data.files import given_path, texts
@@ -137,8 +139,10 @@ def _read_one(source: Source, path: Path, folder: str) -> Table:
         source.root / folder, names, only_exactly={name.removeprefix(start) for name in lookalikes}
     )
     if not (names or lookalikes):
+        count = sum(1 for _ in open_tags_sheet(path, source.settings.columns or Columns())[0].rows())
         raise FileNotFoundError(
-            f"{source.root / folder} holds {path.name} but no images.{source.listing.other_types()}"
+            f"{source.root / folder} holds {path.name} but no images for its {count:,} rows."
+            f"{source.listing.other_types()}"
         )
     table = read_table(path, images, source.settings, source.is_listed, source.faults)
     source.listing.unused += [text for text in table.unused if text not in source.listing.unused]

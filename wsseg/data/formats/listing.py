@@ -73,7 +73,8 @@ class Listing(Bundle):
 
     def other_types(self) -> str:
         """For the error about a folder with no images."""
-        return f" It has {summary(self.unread)}. Convert images to PNG or TIFF." if self.unread else ""
+        others = [name for name in self.unread if not name.lower().endswith((".csv", ".tsv", ".txt"))]
+        return f" It has {summary(others)}. Convert images to PNG or TIFF." if others else ""
 
     def name_the_rest(self) -> None:
         notes = sorted(filter(_NOTES.fullmatch, self.unread))

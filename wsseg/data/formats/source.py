@@ -35,10 +35,15 @@ class Source:
     """A folder's files, sorted into images and masks. A layout accounts for each image."""
 
     def __init__(
-        self, root: Path, settings: FolderData, labels: Sequence[Path], run: RunSplit | None
+        self, root: Path, settings: FolderData, labels: Sequence[Path], run: RunSplit | None, is_own_run: bool
     ) -> None:
         self.root, self.settings, self.run, self.faults = root, settings, run, Faults()
-        self.listing = listing = Listing(root, texts(settings.ignore), labels, self.faults)
+        self.is_own_run = is_own_run  # Its very split is asked for, and not one that builds on it.
+        # Formats 1 and 2 dropped some folders by their names, took unfilled rows for negatives, and took
+        # copies in class folders for two images. Their runs must find the images that they were trained on.
+        self.keeps_faults = is_own_run and run is not None and run.sides is None
+        dropped = [root / name for name in ("outputs", "overlays") if self.keeps_faults]
+        self.listing = listing = Listing(root, texts(settings.ignore), [*labels, *dropped], self.faults)
         self.negatives = negative_keys(settings.negative_tags)
         self.seen_tags: set[str] = set()
         self.white_up_to = ANY_VALUE if settings.binary_masks else 0  # as in a MaskFile
@@ -49,8 +54,6 @@ class Source:
         if self.mask_folder and not self.mask_folder.is_dir():
             raise NotADirectoryError(f"data.masks: {self.mask_folder} is a file. Give a folder of masks.")
         self.images, self.mask_files = set_masks_apart(listing, self.mask_folder)
-        # A run of format 1 or 2 took unfilled rows for negatives, and copies in class folders for two images.
-        self.keeps_faults = False
         self.tagged: Collection[str] = ()  # A layout may say so before it asks for `masks`.
 
     @cached_property
