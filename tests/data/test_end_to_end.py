@@ -31,6 +31,7 @@ def read_miou(folder):
     return json.loads(Path(folder, "metrics.json").read_text())["miou"]
 
 
+@pytest.mark.slow
 def test_one_class_trains_and_untagged_photos_come_out_as_background():
     # The second shape is left untagged, so these negatives are as cluttered as the tagged photos.
     source, rows = tiny_shapes(num_train=200, num_val=40, num_classes=2), ["image,tags,split"]
@@ -53,6 +54,7 @@ def test_one_class_trains_and_untagged_photos_come_out_as_background():
     assert np.mean(on_untagged) < 0.02
 
 
+@pytest.mark.slow
 def test_photos_of_every_kind_train_and_get_masks_that_fit():
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6

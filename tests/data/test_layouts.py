@@ -261,6 +261,7 @@ def test_anomalib_s_masks_belong_to_the_faulty_namesake(tmp_path):
         (layouts.run_lengths, "tags.csv"),
     ],
 )
+@pytest.mark.slow
 def test_damaged_export_is_usable_or_refused(tmp_path, layout, name):
     for stem, split in (("t", "train"), ("v", "val")):
         layout(tmp_path, layouts.Plate(stem, CLASSES, split))

@@ -124,6 +124,7 @@ def is_usable(settings):
         ("coco", "annotations/instances_val2017.json"),
     ],
 )
+@pytest.mark.slow
 def test_damaged_file_is_usable_or_refused(tmp_path, layout, name):
     root = {"folder": write_folder, "voc": write_voc, "coco": write_coco}[layout](
         tmp_path, num_train=1, num_val=2, size=16
@@ -136,6 +137,7 @@ def test_damaged_file_is_usable_or_refused(tmp_path, layout, name):
     assert outcomes == {True, False}
 
 
+@pytest.mark.slow
 def test_coco_with_a_wrong_value_anywhere_is_usable_or_refused(tmp_path):
     path = write_coco(tmp_path, num_train=1, num_val=1, size=16) / "annotations/instances_val2017.json"
     text, rng = path.read_text(), random.Random(0)

@@ -1,6 +1,7 @@
 """What `wsseg-predict` writes for labelling tools comes back through `data.train_masks`."""
 
 import numpy as np
+import pytest
 
 from tests.data.files import open_folder
 from tests.inference.networks import RESNET, clouds, save_checkpoint, to_pil
@@ -11,6 +12,7 @@ CLASSES = ["no", "=1+1", "café: au lait"]
 NAMES = ["a/1.png", "b/1.png", "b/é.v2.png"]
 
 
+@pytest.mark.slow
 def test_each_format_comes_back_as_the_predicted_mask(tmp_path):
     root, out = tmp_path / "data", tmp_path / "out"
     save_checkpoint(tmp_path / "model.ckpt", RESNET, CLASSES)

@@ -128,7 +128,7 @@ def test_images_with_labels_train_but_untouched_ones_need_not(root, tmp_path):
 
 def test_with_labels_for_every_image_some_are_still_held_out(root, tmp_path):
     for name in NAMES:
-        write_mask(tmp_path / "all" / name, np.eye(6, 8))
+        write_mask(tmp_path / "all" / name, np.eye(6, 8) * (int(name[:-4]) % 3 > 0))
     photo_set = open_folder(root, train_masks=tmp_path / "all")
     assert names_in(photo_set, "val") == names_in(open_folder(root), "val")
     assert not any(record.has_labels for record in photo_set.split("val"))
@@ -214,3 +214,12 @@ def test_a_released_run_keeps_the_split_and_order_that_it_was_trained_with(tmp_p
         fingerprint,
     )
     assert tags_by_photo(again) == tags_by_photo(today)
+
+
+def test_a_blank_mask_of_an_untagged_image_is_a_label_like_any_other(root, tmp_path):
+    chosen = names_in(open_folder(root), "val")
+    for name in chosen:
+        write_mask(tmp_path / "few" / name, np.eye(6, 8) * (int(name[:-4]) % 3 > 0))
+    records = open_folder(root, train_masks=tmp_path / "few").split("train")
+    assert [record.name for record in records if record.has_labels] == chosen
+    assert not all(record.tags for record in records if record.has_labels)

@@ -130,7 +130,12 @@ class Roles:
         if (match := _SPLIT_FLAG.fullmatch(self.sheet.headings[self.split or 0])) and flag(cell) in (0, 1):
             named = SPLIT_NAMES[match[1]]
             return named if flag(cell) else "val" if named == "train" else "train"
-        return SPLIT_NAMES.get(class_key(cell)) if class_key(cell) and cell not in MISSING_MARKS else ""
+        return SPLIT_NAMES.get(class_key(cell)) if class_key(cell) else ""
+
+    def describe(self) -> str:
+        """Where the tags are, in words."""
+        shown = [repr(self.sheet.cells[c]) for c in (*self.tags, self.confidence, self.runs) if c is not None]
+        return "a column of 0 and 1 for each class" if self.flags else f"the column {some_of(shown)}"
 
     def passed_over(self) -> tuple[list[str], list[str]]:
         """The headings of the columns with no role: those that plainly have none, and the others."""

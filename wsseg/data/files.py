@@ -7,7 +7,7 @@ import unicodedata
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -120,16 +120,16 @@ def file_digest(path: str | Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def find_copies(paths: Sequence[str | Path]) -> list[list[int]]:
-    """The indices of each set of identical files. Only those that seem alike are read whole."""
-    groups = [list(range(len(paths)))]
-    for key in (os.path.getsize, sample_digest, file_digest):
+def find_copies(paths: Mapping[Item, str | Path]) -> list[list[Item]]:
+    """The keys of each set of identical files. Only those that seem alike are read whole."""
+    groups = [list(paths)]
+    for test in (os.path.getsize, sample_digest, file_digest):
         alike = defaultdict(list)
         for number, group in enumerate(groups):
-            for index in group:
+            for key in group:
                 with suppress(OSError):  # The check names a missing file.
-                    alike[number, key(paths[index])].append(index)
-        groups = [group for (_, value), group in alike.items() if value and len(group) > 1]
+                    alike[number, test(paths[key])].append(key)
+        groups = [group for (_, result), group in alike.items() if result and len(group) > 1]
     return groups
 
 

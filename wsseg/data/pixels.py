@@ -115,8 +115,10 @@ class PixelFormat:
             trained = f"images that reach {low:g} to {high:g}"
         else:
             return ""
+        if not is_other or darkest == brightest:
+            return ""
         top = next((top for top in _USUAL_WHITES[1:] if brightest <= top), int(brightest))
-        return (is_other and darkest < brightest) * (
+        return (
             f"has values up to {brightest:g}, but the model was trained on {trained}. Say which values are "
             f"black and white: range=[0,{top}] if it has {top.bit_length()} bits"
         )

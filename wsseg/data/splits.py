@@ -69,16 +69,15 @@ def assign_splits(
     sources = _augmented_copies(list(entries))
     units = _connected(entries, [*groups.values(), *sources.values(), *copies])
     sides = {name: entry.splits for name, entry in entries.items() if entry.splits}
+    families = groups | {names[0]: names for names in sources.values()}
+    given = {key: set().union(*(entries[name].splits for name in names)) for key, names in families.items()}
     faults.warn(
         "Groups with images in several splits, which flatters the score: {}. "
         "Mark each group for one split, or leave its split empty.",
-        [
-            f"{key} ({', '.join(sorted(given))})"
-            for key, names in (*groups.items(), *((names[0], names) for names in sources.values()))
-            if len(given := set().union(*(entries[name].splits for name in names))) > 1
-        ],
+        [f"{key} ({', '.join(sorted(splits))})" for key, splits in given.items() if len(splits) > 1],
     )
 
+    # The given splits, and then each wish, spread to the rest of their units.
     for wish in ({}, *wishes):
         sides |= {name: {side} for name, side in wish.items() if name in entries and name not in sides}
         for unit in (unit for unit in units if len(unit) > 1):
@@ -99,49 +98,43 @@ def _hold_out(
     """The open units whose draw is below `fraction`, changed only to keep the share and the classes."""
     free = [name for unit in units for name in unit if not entries[name].splits]
     target, leeway = fraction * len(free), min(fraction / 3, 0.05) * len(free)
-    count = sum(sides.get(name) == {"val"} for name in free)
-    in_train = Counter(
-        tag for name, entry in entries.items() if sides.get(name) != {"val"} for tag in entry.tags
-    )
-    masked = {name for name in free if entries[name].mask}
-    tagged = {name for name in free if entries[name].tags}
-    are_few = len(masked) <= max(_FEW_MASKS, target) and 2 * len(masked & tagged) <= len(tagged)
-    candidates = sorted(
-        (
-            not (are_few and masked.intersection(unit)),
-            draw(min(entries[name].group or name for name in unit)),
-            unit,
-        )
-        for unit in units
-        if unit[0] not in sides
-    )
-    held_out: list[str] = []
+    val = [name for name in free if sides.get(name) == {"val"}]
+    in_train = Counter(tag for name in entries if sides.get(name) != {"val"} for tag in entries[name].tags)
+    scorable = _few_with_masks({name: entries[name] for name in free}, target)
 
     def take(unit: list[str]) -> bool:
-        """Unless that leaves a class, or everything, with no training image."""
+        """Unless that leaves a class, or the whole set, with no training image."""
         tags = Counter(tag for name in unit for tag in entries[name].tags)
-        if any(in_train[tag] <= tags[tag] for tag in tags) or count + len(held_out) + len(unit) >= len(
-            entries
-        ):
+        if len(val) + len(unit) == len(entries) or any(in_train[tag] <= tags[tag] for tag in tags):
             return False
         in_train.subtract(tags)
-        held_out.extend(unit)
+        val.extend(unit)
         return True
 
+    draws = [(draw(min(entries[name].group or name for name in unit)), unit) for unit in units]
+    draws = sorted(pair for pair in draws if pair[1][0] not in sides)
     too_large = []
-    for is_unmasked, number, unit in candidates:
-        size = count + len(held_out)
-        if not is_unmasked and size + len(unit) <= len(free) / 2:
+    for number, unit in sorted(draws, key=lambda pair: scorable.isdisjoint(pair[1])):
+        if not scorable.isdisjoint(unit) and len(val) + len(unit) <= len(free) / 2:
             take(unit)
-        elif size + len(unit) > target + leeway:
+        elif len(val) + len(unit) > target + leeway:
             too_large.append(unit)
-        elif number < fraction or size < target - leeway:
+        elif number < fraction or len(val) < target - leeway:
             take(unit)
     # With large units, or a tiny set, no choice may lie within the leeway. Then the nearest one wins.
-    if (size := count + len(held_out)) < target - leeway:
-        too_large.sort(key=len)
-        any(take(unit) for unit in too_large if not size or size + len(unit) - target < target - size)
-    return held_out
+    for unit in sorted(too_large, key=len) if len(val) < target - leeway else ():
+        is_nearer = len(val) + len(unit) - target < target - len(val)
+        if (is_nearer or not val) and take(unit):
+            break
+    return val
+
+
+def _few_with_masks(entries: Mapping[str, Entry], target: float) -> set[str]:
+    """The images with masks, if they are so few that all should score: at most half of the tagged ones."""
+    masked = {name for name, entry in entries.items() if entry.mask}
+    tagged = {name for name, entry in entries.items() if entry.tags}
+    are_few = len(masked) <= max(_FEW_MASKS, target) and 2 * len(masked & tagged) <= len(tagged)
+    return masked if are_few else set()
 
 
 def _augmented_copies(names: Sequence[str]) -> dict[tuple[str, str], list[str]]:

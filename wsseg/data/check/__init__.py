@@ -42,10 +42,10 @@ def check_dataset(
 
     everything = [finding for found in findings.values() for finding in found]
     records = [finding.record for finding in everything]
-    judge_masks(report, findings)
-    judge_labels(
-        report, [finding for finding in everything if finding.record.has_labels and not finding.errors]
-    )
+    labelled = [finding for finding in everything if finding.record.has_labels and not finding.errors]
+    systematic = judge_masks(report, findings) + judge_labels(report, labelled)
+    # A run that has begun with such masks must be able to go on.
+    (report.errors if photo_set.measures_pixels else report.warnings).extend(systematic)
     report.warnings += predicted_truth(records)
     if (
         splits is None

@@ -91,9 +91,8 @@ def judge_copies(
         if isinstance(one.record, FileRecord)
     ]
     if known is None:
-        groups = [
-            [files[index] for index in group] for group in find_copies([record.path for _, record in files])
-        ]
+        copies = find_copies({index: record.path for index, (_, record) in enumerate(files)})
+        groups = [[files[index] for index in group] for group in copies]
     else:
         first, by_name = {name: group[0] for group in known for name in group}, defaultdict(list)
         for split, record in files:

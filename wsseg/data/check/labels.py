@@ -23,8 +23,8 @@ _LEAST_MASKS = 3  # that must disagree with their tags for the fault to be the s
 _OVERHANG = 2  # pixels by which tools let a box reach over the edge
 
 
-def judge_masks(report: Report, findings: Mapping[str, Sequence[Finding]]) -> None:
-    """Masks numbered in another order than the classes would give a wrong score and no other sign."""
+def judge_masks(report: Report, findings: Mapping[str, Sequence[Finding]]) -> list[str]:
+    """Warns of single masks that contradict their tags. Gives the faults that concern the whole set."""
     shown_by, blank, with_tags = {}, 0, 0
     for split, found in findings.items():
         faults = defaultdict(list)
@@ -46,38 +46,38 @@ def judge_masks(report: Report, findings: Mapping[str, Sequence[Finding]]) -> No
             "white is the class only in an image with one tag, and is otherwise ignored."
             for fault, names in faults.items()
         ]
-    _judge_numbering(report, shown_by, "masks")
-    if report.origin.get("Tags", "").startswith("the names of the folders") and blank >= max(
-        _LEAST_MASKS, with_tags / 3
-    ):
-        report.errors.append(
+    systematic = _wrong_numbering(report, shown_by, "masks")
+    folders_are_tags = report.origin.get("Tags", "").startswith("the names of the folders")
+    if folders_are_tags and blank >= max(_LEAST_MASKS, with_tags / 3):
+        systematic.append(
             f"{blank:,} of {with_tags:,} masks are blank, but their images lie in class folders. If the "
             "folders are patients or parts, give data.format=masks \"data.group_by='^[^/]+'\". "
             "If a folder means no class, give it in data.negative_tags. "
             "If the masks are not drawn yet, take them out."
         )
+    return systematic
 
 
-def _judge_numbering(
+def _wrong_numbering(
     report: Report, shown_by: Mapping[tuple[str, tuple[int, ...]], set[int]], kind: str
-) -> None:
-    """An error if most masks show other classes than their images' tags: not only more, or fewer."""
+) -> list[str]:
+    """A fault, if most masks show other classes than their images' tags: not only more, or fewer."""
     drawn = {image: shown for image, shown in shown_by.items() if shown and image[1]}
     swapped = [name for (name, tags), shown in drawn.items() if shown - set(tags) and set(tags) - shown]
     # Where a tool numbers the classes anew in each mask, the masks of the first classes are right by chance.
     telling = [(tags, shown) for (_, tags), shown in drawn.items() if tags != tuple(range(len(tags)))]
     restarted = sum(shown == set(range(len(tags))) for tags, shown in telling)
-    if len(swapped) >= max(_LEAST_MASKS, len(drawn) / 2) or restarted >= max(2, 0.8 * len(telling)):
-        report.errors.append(
-            f"{len(swapped):,} of {len(drawn):,} {kind} show other classes than their images' tags: "
-            f"{some_of(swapped)}. "
-            f"Their values must count the classes from 1, in the order {some_of(report.classes, 3)}. "
-            f"{RENUMBERED}"
-        )
+    if len(swapped) < max(_LEAST_MASKS, len(drawn) / 2) and restarted < max(2, 0.8 * len(telling)):
+        return []
+    return [
+        f"{len(swapped):,} of {len(drawn):,} {kind} show other classes than their images' tags: "
+        f"{some_of(swapped)}. Their values must count the classes from 1, in the order "
+        f"{some_of(report.classes, 3)}. {RENUMBERED}"
+    ]
 
 
-def judge_labels(report: Report, findings: Sequence[Finding]) -> None:
-    """For the images that have labels to learn from."""
+def judge_labels(report: Report, findings: Sequence[Finding]) -> list[str]:
+    """As `judge_masks`, for the images that have labels to learn from."""
     cases: dict[str, list[str]] = defaultdict(list)
     shown_by = {}
     sources = [(one.record, one.header, source) for one in findings if (source := one.record.label_source)]
@@ -85,7 +85,8 @@ def judge_labels(report: Report, findings: Sequence[Finding]) -> None:
         with report.collecting():
             size, orientation = (header.size, header.orientation) if header else (record.read_size(), 1)
             _require_inside(record, source, size, is_turned=orientation >= 5)
-            cases[_TURNED] += [record.name] * bool(orientation != 1 and (source.boxes or source.points))
+            if orientation != 1 and (source.boxes or source.points):
+                cases[_TURNED].append(record.name)
             tags = set(record.tags)
             found = [
                 (_UNTAGGED, "points", {point.value - 1 for point in source.points if point.value} - tags)
@@ -109,7 +110,6 @@ def judge_labels(report: Report, findings: Sequence[Finding]) -> None:
                 cases[text] += [f"{record.name} ({kind}: {names})"] if labels else []
     for text, images in cases.items():
         report.warn(text, images)
-    _judge_numbering(report, shown_by, "masks to train on")
     counts = {
         "masks": sum(source.mask is not None for *_, source in sources),
         "boxes": sum(source.boxes is not None for *_, source in sources),
@@ -118,6 +118,7 @@ def judge_labels(report: Report, findings: Sequence[Finding]) -> None:
     if sources:
         kinds = ", ".join(f"{kind} for {count:,}" for kind, count in counts.items() if count)
         report.origin["Labels"] = f"{kinds} of the training images"
+    return _wrong_numbering(report, shown_by, "masks to train on")
 
 
 def _require_inside(record: Record, source: LabelSource, size: tuple[int, int], is_turned: bool) -> None:

@@ -47,36 +47,40 @@ def open_folder(settings: FolderData, labels: UserLabels, run: RunSplit | None) 
     if settings.table is None and not child(root, "tags.csv") and find_sbd(root):
         return open_voc(VocData(root=str(root), negative_tags=settings.negative_tags))
     source = Source(root, settings, labels.paths, run or _earlier_split(settings, labels), run is not None)
-    reading, faults = _read(source), source.faults
-    entries, names = reading.entries, reading.classes.names
-    faults.warn(
-        "data.negative_tags: no image has the tag {}.", sorted(map(repr, source.negatives - source.seen_tags))
-    )
+    reading = _read(source)
+    unmet = sorted(map(repr, source.negatives - source.seen_tags))
+    source.faults.warn("data.negative_tags: no image has the tag {}.", unmet)
     _add_masks(source, reading)
     source.listing.name_the_rest()
 
-    order = list(entries)
-    copies = [
-        [order[index] for index in group] for group in find_copies([f"{root}/{name}" for name in order])
-    ]
-    if reading.folders_are_tags and not source.keeps_faults:
-        copies = _merge_copies(source, entries, copies)
-    if all(entry.splits == {"train"} for entry in entries.values()) and not reading.has_table:
+    entries, copies = reading.entries, None
+    if not reading.has_table and all(entry.splits == {"train"} for entry in entries.values()):
         for entry in entries.values():  # A share of a lone train/ is held out.
             entry.splits = set()
     if settings.group_by:
         _group_by(settings.group_by, entries)
+    if reading.folders_are_tags or not all(entry.splits for entry in entries.values()):
+        copies = find_copies({name: f"{root}/{name}" for name in entries})
+    if copies and reading.folders_are_tags and not source.keeps_faults:
+        copies = _merge_copies(source, entries, copies)
+    in_fractions = reading.boxes_are_fractions
     records = {
-        name: FileRecord(
-            name, tuple(sorted(entry.tags)), root / name, entry.mask, entry.boxes, reading.boxes_are_fractions
-        )
+        name: FileRecord(name, tuple(sorted(entry.tags)), root / name, entry.mask, entry.boxes, in_fractions)
         for name, entry in sorted(entries.items())
     }
-    sides, how = _split(source, entries, records, names, copies, labels)
+    photo_set = _as_photo_set(
+        source, reading, records, *_split(source, reading, records, copies or [], labels)
+    )
+    photo_set.copies = copies
+    return photo_set
 
-    splits = {"train": Split(), "val": Split()}
+
+def _as_photo_set(
+    source: Source, reading: Reading, records: Mapping[str, Record], sides: Mapping[str, set[str]], how: str
+) -> PhotoSet:
+    splits, faults = {"train": Split(), "val": Split()}, source.faults
     for name, record in records.items():
-        for side in sides[name]:
+        for side in sorted(sides[name]):
             splits.setdefault(side, Split()).records.append(record)
     split_names = list(splits)
     if "test" in splits and not splits["val"].records:
@@ -85,18 +89,18 @@ def open_folder(settings: FolderData, labels: UserLabels, run: RunSplit | None) 
 
     def read_split(name: str) -> Split:
         if name not in splits:
-            raise ValueError(f"{root} has the splits {', '.join(splits)}, not {name!r}.")
+            raise ValueError(f"{source.root} has the splits {', '.join(splits)}, not {name!r}.")
         return splits[name]
 
-    order_text = "in the order of classes.txt" if source.listed else reading.order
-    origin = {"Data": str(root), "Tags": reading.tags, "Classes": order_text, "Splits": how}
+    order = "in the order of classes.txt" if source.listed else reading.order
+    origin = {"Data": str(source.root), "Tags": reading.tags, "Classes": order, "Splits": how}
     if joined := [name for name, record in records.items() if record.mask_file and record.mask_file.parts]:
         origin["Masks"] = f"several files are joined for {some_of(joined, 3)}"
     if source.listing.unused:
         origin["Unused"] = "; ".join(source.listing.unused)
     faults.warnings[:] = dict.fromkeys(faults.warnings)  # Each split's table gives the same ones.
-    photo_set = PhotoSet(names, read_split, split_names, faults, origin)
-    photo_set.chose_order, photo_set.copies = order_text == NATURAL_ORDER, copies
+    photo_set = PhotoSet(reading.classes.names, read_split, split_names, faults, origin)
+    photo_set.chose_order = order == NATURAL_ORDER
     return photo_set
 
 
@@ -133,16 +137,12 @@ def _read(source: Source) -> Reading:
         if table and reading.folders_are_tags:
             source.faults.warnings.append(f"There is no tags.csv, so the folders' names are the tags.{hint}")
         return reading
-    if not table:
-        hint = (
-            f" It also has {summary(listing.unread)}."
-            if listing.unread
-            else " Name a table of tags with data.table."
-        )
-        hint += " YOLO's labels need a data.yaml that names their classes." * any(
-            "labels/" in name for name in listing.unread
-        )
-        hint += " For a COCO file, give data.format=coco." * bool(listing.ending(".json"))
+    if not table and any("labels/" in name for name in listing.unread):
+        hint = " YOLO's labels need a data.yaml that names their classes."
+    elif not table and listing.unread:
+        hint = f" It also has {summary(listing.unread)}. For a COCO file, give data.format=coco."
+    elif not table:
+        hint = " Name a table of tags with data.table."
     problem = f"{root} has no tags.csv, and no folder of images for each class.{hint}"
     raise FileNotFoundError("\n  ".join([problem, *map(printable, source.faults.warnings)]))
 
@@ -201,9 +201,8 @@ def _merge_copies(source: Source, entries: dict[str, Entry], copies: list[list[s
                     kept.mask = replace(kept.mask, parts=(*kept.mask.parts, other.mask))
                 kept.mask = other.mask if not isinstance(kept.mask, MaskFile) and other.mask else kept.mask
                 merged.append(name)
-    source.listing.unused += [
-        f"{summary(merged)} (copies, whose tags go to the same image in another folder)"
-    ] * bool(merged)
+    if merged:
+        source.listing.unused.append(f"{summary(merged)} (copies, whose tags go to the same image elsewhere)")
     return [left for group in copies if len(left := [name for name in group if name in entries]) > 1]
 
 
@@ -223,13 +222,13 @@ def _group_by(pattern: str, entries: Mapping[str, Entry]) -> None:
 
 def _split(
     source: Source,
-    entries: Mapping[str, Entry],
+    reading: Reading,
     records: Mapping[str, Record],
-    classes: Sequence[str],
     copies: list[list[str]],
     labels: UserLabels,
 ) -> tuple[dict[str, set[str]], str]:
     """Each image's splits, and how they came about, in words."""
+    entries, classes = reading.entries, reading.classes.names
     run, fraction = source.run, source.settings.val_fraction
     open_names = [name for name, entry in entries.items() if not entry.splits]
     wishes, kept = labels.wishes(records, classes) if open_names else [], {}

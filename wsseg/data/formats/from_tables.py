@@ -19,7 +19,8 @@ from wsseg.data.mask_files import MaskFile
 from wsseg.data.names import FileIndex, split_of, splits_by_folder
 from wsseg.data.records import Box
 from wsseg.data.splits import Entry
-from wsseg.data.tables import NoTags, Row, Table, read_table, split_tags
+from wsseg.data.tables import NoTags, Row, Table, read_table
+from wsseg.data.tag_cells import split_tags
 
 _PIXEL_VALUE = re.compile(rb"pixel[ _-]?value", re.IGNORECASE)
 
@@ -107,7 +108,7 @@ def _read(source: Source, folders: Mapping[Path, str], renamed: Mapping[str, str
         unfilled - entries.keys(), f"whose rows in {first.name} are not filled in", "write their 0s"
     )
 
-    layout, unlisted = tables[first].describe(), set(source.images) - entries.keys() - unfilled
+    layout, unlisted = tables[first].roles.describe(), set(source.images) - entries.keys() - unfilled
     if any(table.roles.runs is not None for table in tables.values()):
         # Such a table lists only what has a mask. Another folder holds the images that are to be predicted.
         beside = set(map(dirname, entries))

@@ -3,14 +3,13 @@
 import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import islice
 from pathlib import Path
 from posixpath import basename, dirname, splitext
 
-from wsseg.data.classes import ClassList, words_of
+from wsseg.data.classes import ClassList
 from wsseg.data.faults import Faults, some_of, summary
 from wsseg.data.files import Bundle, fold, spread
 from wsseg.data.formats.cvat import class_masks
@@ -110,20 +109,13 @@ def foreign_folders(written: str, image: str) -> list[str]:
     return [folder for folder in own_folders(dirname(written)) if folder not in own_folders(dirname(image))]
 
 
-def join_parts(image: str, files: Mapping[str, MaskFile], classes: ClassList | None) -> MaskFile:
+def join_parts(image: str, files: Mapping[str, MaskFile], classes: ClassList) -> MaskFile:
     """One mask from an image's files: numbered ones, those in its own folder, or one for each class."""
-    values = {
-        words_of(name): value
-        for value, name in enumerate(classes.names if classes else (), 1)
-        if words_of(name)
-    }
     parts, series = [], defaultdict(set)
     for written, file in files.items():
-        folders = [] if file.legend or classes is None else foreign_folders(written, image)
-        exact = (label + 1 for folder in folders if classes and (label := classes.index(folder)) is not None)
-        own_class = next(exact, None) or next(
-            filter(None, (values.get(words_of(folder)) for folder in folders)), None
-        )
+        folders = [] if file.legend else foreign_folders(written, image)
+        labels = (classes.index(name) for folder in folders for name in (folder, folder.replace("_", " ")))
+        own_class = next((label + 1 for label in labels if label is not None), None)
         parts.append(replace(file, own_class=own_class) if own_class else file)
         stem, suffix = splitext(written)
         is_in_own_folder = fold(splitext(basename(image))[0]) in fold(dirname(written)).split("/")
@@ -181,26 +173,20 @@ def _masks_beside(root: Path, stems: Mapping[str, list[str]]) -> list[str]:
     return masks
 
 
-def _doubtful(root: Path, images: Sequence[str], stems: Mapping[str, list[str]]) -> Iterable[str]:
+def _doubtful(root: Path, images: Sequence[str], stems: Mapping[str, list[str]]) -> Iterator[str]:
     """Masks that are named after images: with an unknown ending, as `a_unet.png`, or in an unknown folder."""
     series: dict[str, dict[str, str]] = defaultdict(dict)  # each file's image, or ""
-    namesakes: dict[str, dict[str, str]] = defaultdict(dict)  # by stem and top folder
+    tops = defaultdict(list)
     for name in images:
         stem = name.rpartition(".")[0]
-        namesakes[basename(stem)][name.partition("/")[0]] = name
         owner, _, ending = stem.replace("-", "_").rpartition("_")
         if ending.isalpha() and stem[: len(owner)] in stems:
             series[ending][name] = stems[stem[: len(owner)]][0]
-    for name in (name for name in images if "/" in name):
-        top = name.partition("/")[0]
-        others = (
-            other for place, other in namesakes[basename(name.rpartition(".")[0])].items() if place != top
-        )
-        series[f"{top}/"][name] = (
-            max(islice(others, _PROBED), key=lambda other: not other.endswith(".png"), default="")
-            if name.lower().endswith(".png")
-            else ""
-        )
+        tops[name.partition("/")[0] + "/" if "/" in name else ""].append(name)
+    for top, names in tops.items():
+        if top and all(name.lower().endswith(".png") for name in names) and _if_masks(root, names):
+            others = {splitext(basename(name))[0]: name for name in images if not name.startswith(top)}
+            series[top] = {name: others.get(splitext(basename(name))[0], "") for name in names}
     for owners in (owners for owners in series.values() if all(owners.values())):
         masks = _if_masks(root, sorted(owners))
         yield from [] if _if_masks(root, [owners[name] for name in masks]) else masks
