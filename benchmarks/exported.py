@@ -14,10 +14,11 @@ from PIL import Image
 from benchmarks.harness import Bench, Row
 from benchmarks.predict import CLASSES, generate_photos
 from wsseg.config.inference import InferenceSettings
+from wsseg.config.resolve import Facts, resolve
 from wsseg.export.onnx import require_onnx
 from wsseg.inference.predictor import Predictor
 from wsseg.models import Network, create_network
-from wsseg.models.defaults import default_model_config
+from wsseg.models.spec import backbone_family
 
 # Each model's changes to its default config, and its default iterations of refinement.
 MODELS = {
@@ -62,9 +63,7 @@ def run(bench: Bench) -> Iterator[Row]:
     photos = np.ascontiguousarray(np.asarray(photo, np.float32).transpose(2, 0, 1)[None] / 255)
 
     for name, (changes, iterations) in {"resnet_tiny": ({}, 1)}.items() if bench.small else MODELS.items():
-        network = create_network(
-            default_model_config(name) | changes | {"weights": None}, len(CLASSES)
-        ).eval()
+        network = create_network(_default_model(name) | changes | {"weights": None}, len(CLASSES)).eval()
         # No class passes this threshold, so the graph refines the likeliest alone.
         settings = [
             InferenceSettings(448, refine=True, refine_iterations=n, threshold=1) for n in (0, iterations)
@@ -78,3 +77,7 @@ def run(bench: Bench) -> Iterator[Row]:
             "refinement's share": 1 - plain / refined,
         }
         yield Row(f"ONNX graph, {name} at 448 with random weights, refine=false", "ms", plain, notes=notes)
+
+
+def _default_model(name: str) -> dict[str, Any]:
+    return resolve({"model": {"name": name}}, Facts(on_gpu=True, family=backbone_family(name)))["model"]

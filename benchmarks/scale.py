@@ -15,8 +15,8 @@ from lightning.pytorch import Callback, Trainer
 
 from benchmarks.harness import Bench, Row
 from benchmarks.training import Config, Notes, fit, jpegs, peak_mib, train_config
+from wsseg.config.resolve import Facts, model_name
 from wsseg.data import Record
-from wsseg.training.defaults import default_model
 
 IMAGES, MOST_IMAGES = 4_608, 120_000
 CLASSES = 80
@@ -39,10 +39,11 @@ class BlockWatch(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         if not self.times:
-            self.blocks, end = module.feed.data.blocks, trainer.max_steps
+            order, end = trainer.datamodule.loader.order, trainer.max_steps  # type: ignore[attr-defined]
+            self.blocks = order.num_blocks
             self.timed = self.cached = range(end // 10 + 1, end // 2)
-            if self.blocks is not None and self.blocks.count >= BLOCKS.stop:
-                first, second, last = map(self.blocks.first_step, (BLOCKS[0], BLOCKS[1], BLOCKS.stop))
+            if self.blocks >= BLOCKS.stop:
+                first, second, last = map(order.first_step, (BLOCKS[0], BLOCKS[1], BLOCKS.stop))
                 self.timed, self.cached = range(first, last), range(first + 1, second)  # A first step fills.
         if trainer.global_step in (1, self.timed.start, self.timed.stop, self.cached.start, self.cached.stop):
             self._bench.synchronize()
@@ -62,11 +63,9 @@ def run(bench: Bench) -> Iterator[Row]:
         counts = [times * len(records) for times in (1, 10, 25)] + [MOST_IMAGES]
         for count in counts[:2] if bench.small else counts:
             images = _repeated(records, -(-count // len(records)), len(classes))[:count]
-            # One phase throughout, so that the timed steps do the same work at each size.
             overrides: Config = {
-                "model": default_model(bench.on_gpu),
+                "model": model_name({}, Facts(bench.on_gpu)),
                 "method": "ensemble",
-                "method.switch_start": "null",
             }
             overrides |= {**SMALL, "trainer.max_steps": len(images) + 4} if bench.small else {}
             config, watch = train_config(bench, overrides, len(images)), BlockWatch(bench)
@@ -75,7 +74,7 @@ def run(bench: Bench) -> Iterator[Row]:
             notes: Notes = {
                 "share of the first": speeds[-1] / speeds[0],
                 "share of its cached steps": speeds[-1] / watch.speed(watch.cached),
-                "blocks": 0 if watch.blocks is None else watch.blocks.count,
+                "blocks": watch.blocks,
                 "start s": watch.times[1],
                 "projected run s": watch.times[1] + config["trainer"]["max_steps"] / speeds[-1],
                 "peak GPU MiB": peak_mib(bench),

@@ -23,15 +23,15 @@ from torch import Tensor
 from benchmarks.harness import Bench, Row, check_agreement
 from wsseg.cli.train import main as train_command
 from wsseg.config.inference import InferenceSettings
+from wsseg.config.resolve import Facts, resolve
 from wsseg.data import PhotoSet, Record, open_dataset
 from wsseg.data.records import FileRecord, Split
 from wsseg.evaluation.scoring import evaluate
 from wsseg.inference.predictor import Predictor
 from wsseg.models import Network
-from wsseg.models.defaults import backbone_family
-from wsseg.training.batches import Batch
+from wsseg.training.batches import moved
 from wsseg.training.datamodule import TaggedDataModule
-from wsseg.training.defaults import fill_defaults
+from wsseg.training.loader import TrainLoader
 from wsseg.training.run.hardware import choose_hardware
 from wsseg.training.run.launch import build_module
 from wsseg.training.run.trainer import build_trainer, training_flags
@@ -57,10 +57,10 @@ class Measurement:
 class BatchOnDevice(TaggedDataModule):
     """The first batch again and again: the speed of a loader that costs nothing."""
 
-    def _from_this_step(self) -> Iterator[Batch]:
-        self.num_workers, device = 0, self._fitting().strategy.root_device
-        batch = next(super()._from_this_step())
-        return itertools.repeat({key: value.to(device) for key, value in batch.items()})
+    def start(self, *arguments: Any) -> TrainLoader:
+        loader, device = super().start(*arguments), self.trainer.strategy.root_device  # type: ignore[union-attr]
+        loader.read = lambda groups: itertools.repeat(moved(loader.read_now(next(groups)), device))  # type: ignore
+        return loader
 
 
 class Stopwatch(Callback):
@@ -181,7 +181,7 @@ def _scaling(bench: Bench) -> Iterator[Row]:
 def _scoring(bench: Bench, name: str, predictor: Predictor, records: Sequence[Record]) -> Row:
     _reset_peak(bench)
     began = time.perf_counter()
-    evaluate(predictor, records, progress=False)
+    evaluate(predictor, records)
     return Row(name, "s", time.perf_counter() - began, notes={"peak GPU MiB": peak_mib(bench)})
 
 
@@ -201,8 +201,7 @@ def train_config(bench: Bench, overrides: Config, num_images: int) -> Config:
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         train_command(["--cfg", "job", *(f"{key}={value}" for key, value in overrides.items())])
     config: Config = yaml.safe_load(printed.getvalue())
-    fill_defaults(config, backbone_family(overrides["model"]), num_images, bench.on_gpu)
-    return config
+    return resolve(config, Facts(bench.on_gpu, num_images=num_images))
 
 
 def _config(bench: Bench, model: str, batch: int, crop: int, steps: int) -> Config:

@@ -93,7 +93,7 @@ def _parts() -> Iterator[str]:
     yield "## The parts in `wsseg.method`\n\nGive a field as an argument, in Python or beside a `_target_`.\n"
     for name in wsseg.method.__all__:
         part = getattr(wsseg.method, name)
-        if dataclasses.is_dataclass(part) and issubclass(part, wsseg.config.fields.Settings):
+        if isinstance(part, type) and issubclass(part, wsseg.config.fields.Settings):
             summary = " ".join((inspect.getdoc(part) or "").partition("\n\n")[0].split())
             yield f"### `{name}`\n\n{summary}\n\n{_table(rows_of(part))}"
 

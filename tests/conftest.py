@@ -5,6 +5,7 @@ from pathlib import Path
 # Set before torch loads, and inherited by the processes that tests start.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MKL_NUM_THREADS"] = "1"
+os.environ.setdefault("WSSEG_FEATURE_CACHE_GB", "0")  # Tests leave the user's cache alone.
 
 import pytest
 import torch

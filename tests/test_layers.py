@@ -4,8 +4,6 @@ import ast
 import graphlib
 from pathlib import Path
 
-import pytest
-
 PACKAGE = Path(__file__).resolve().parents[1] / "wsseg"
 LAYERS = ["cli", "labelling", "training", "evaluation", "export", "inference", "method", "models"]
 LAYERS += ["nn", "ops", "data", "metrics", "checkpoint", "config", "workers", "files", "progress"]
@@ -49,7 +47,6 @@ def test_imports_point_down():
     assert faults == []
 
 
-@pytest.mark.xfail(raises=graphlib.CycleError, strict=False)
 def test_no_imports_form_a_circle():
     graph = {name: MODULES.keys() & set(imports_of(path)) for name, path in MODULES.items()}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)

@@ -69,10 +69,9 @@ def test_only_what_is_missing_changed_or_failed_runs_again(root, monkeypatch):
             results_of(root, mistake)
 
 
-def test_tables_average_seeds_then_sets_and_judge_the_kept_evidence():
-    def entry(row, name, seed, iou, empty):
-        trust = {"a": {"evidence": {"empty": empty}}}
-        facts = {"device": "CPU", "jobs": 1, "seconds": 1, "background": True, "trust": trust}
+def test_tables_average_seeds_then_sets():
+    def entry(row, name, seed, iou):
+        facts = {"device": "CPU", "jobs": 1, "seconds": 1, "background": True}
         return {
             "row": row,
             "set": name,
@@ -83,15 +82,14 @@ def test_tables_average_seeds_then_sets_and_judge_the_kept_evidence():
         }
 
     entries = [
-        ("tags", "x", 0, 10, 1),
-        ("tags", "x", 1, 20, 0),
-        ("tags", "y", 0, 75, 0),
-        ("masks", "x", 0, 50, 0),
+        ("tags", "x", 0, 10),
+        ("tags", "x", 1, 20),
+        ("tags", "y", 0, 75),
+        ("masks", "x", 0, 50),
     ]
     tables = write_tables({str(one): entry(*one) for one in entries})
     assert "| wsseg, tags | 15.0 | 75.0 | **45.0** | 1 to 2 |" in tables
     assert "| wsseg, tags and the few masks | 50.0 | – | – | 1 |" in tables
-    assert "| wsseg, tags | 1 of 2 (50%) | 0 of 1 (0%) |" in tables
 
 
 @pytest.mark.parametrize(

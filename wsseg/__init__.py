@@ -54,6 +54,6 @@ def load(
     Example:
         >>> mask = wsseg.load("runs/mine").predict("photo.jpg").mask  # uint8 (H, W)
     """
-    from wsseg.inference.loading import load_predictor, read_checkpoint
+    from wsseg.inference.loading import load_predictor, open_checkpoint
 
-    return load_predictor(read_checkpoint(ckpt, backbone), device, settings, backbone)
+    return load_predictor(open_checkpoint(ckpt, backbone), device, settings, backbone)

@@ -197,6 +197,7 @@ def _from_format_2(checkpoint: Checkpoint) -> None:
     """wsseg 0.2 to format 3."""
     description = checkpoint["wsseg"]
     description |= {"presence": None, "findings": {}}
+    description["network"]["smoothing_area"] = 0.0
     if description["pixels"] is None or description["pixels"].pop("legacy", False):  # begun in format 1
         description["pixels"] = dict(_FORMAT_1_PIXELS)
     description["config"] = migrations.from_format_2(description["config"])

@@ -13,13 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from wsseg.data import IGNORED, Record, open_dataset, read_mask
-from wsseg.evaluation.reading import map_ahead, read_photos
 from wsseg.evaluation.scoring import evaluate_results
-from wsseg.evaluation.tally import PhotoResult
+from wsseg.evaluation.tally import ImageResult
 from wsseg.evaluation.training_set import tag_matrix
 from wsseg.inference.views import resize_photo
 from wsseg.metrics.segmentation import confusion_matrix, mean_iou
 from wsseg.models.weights import read_weights
+from wsseg.workers import map_ahead
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BATCH = 32
@@ -55,7 +55,7 @@ class TaggedSet:
 
     def _decode(self, records: Sequence[Record]) -> tuple[Tensor, list[tuple[int, int]]]:
         images, shapes = [], []
-        for photo in read_photos(records, range(len(records))):
+        for photo in map_ahead(lambda record: record.read_photo(), records):
             images.append(resize_photo(photo, (self.side, self.side), DEVICE).mul_(255).round_().byte())
             shapes.append((photo.shape[1], photo.shape[2]))
         return torch.stack(images), shapes
@@ -68,7 +68,7 @@ class TaggedSet:
             mask = read_mask(masks[self.train[index].name], len(self.classes))
             return F.interpolate(mask[None, None], self.side, mode="nearest-exact")[0, 0]
 
-        read_masks = torch.stack(list(map_ahead(read, indices, Tensor.numel)))
+        read_masks = torch.stack(list(map_ahead(read, indices)))
         return torch.tensor(indices, device=DEVICE), read_masks.to(DEVICE)
 
     def label(self, scores: Tensor, shape: Sequence[int]) -> Tensor:
@@ -85,12 +85,10 @@ class TaggedSet:
             self.label(one, shape).cpu().numpy() for one, shape in zip(scores, self.val_shapes, strict=True)
         ]
 
-        def results(indices: Sequence[int]) -> Iterator[PhotoResult]:
-            return (PhotoResult(i, self.val[i], self.val_shapes[i], masks[i]) for i in indices)
+        def results(indices: Sequence[int]) -> Iterator[ImageResult]:
+            return (ImageResult(i, self.val[i], self.val_shapes[i], masks[i]) for i in indices)
 
-        return evaluate_results(
-            results, self.val, self.classes, background=self.background, progress=False
-        ).as_dict()
+        return evaluate_results(results, self.val, self.classes, background=self.background).as_dict()
 
     def score_maps(self, maps_of: Callable[[Tensor], Tensor], few: dict[str, Path]) -> dict[str, Any]:
         """The same for maps (N, C, h, w) from 0 to 1, cut where that suits the few training masks best."""

@@ -21,7 +21,7 @@ from wsseg.cli import suggest, train
 from wsseg.data import PhotoSet, Record, open_dataset
 from wsseg.evaluation.matching import find_files
 
-_KEPT = ("foreground_miou", "miou", "tag_map", "iou", "median_regions", "warnings", "trust", "train_seconds")
+_KEPT = ("foreground_miou", "miou", "tag_map", "iou", "median_regions", "warnings", "train_seconds")
 
 
 def run_task(settings: Settings, task: Task) -> dict[str, Any]:

@@ -7,10 +7,8 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.suite.settings import ROWS, VOC, Task
-from wsseg.evaluation.trust import Evidence, failed_checks
 
 Entry = Mapping[str, Any]
-BAD_IOU, GOOD_IOU = 25, 60
 
 
 def write_tables(results: Mapping[str, Entry]) -> str:
@@ -25,7 +23,6 @@ def write_tables(results: Mapping[str, Entry]) -> str:
             entries, lambda entry: min(_class_ious(entry).values(), default=None)
         ),
         "Median regions in a mask": _by_set(entries, _regions("predicted"), truth=_regions("true")),
-        "Classes called doubtful": _trust(entries),
         "Percent of the flipped tags in the first tenth of doubtful_tags.csv": _by_set(
             entries, lambda entry: entry.get("flips_found")
         ),
@@ -73,27 +70,6 @@ def _by_set(
             whole = averaged and all(name in row for name in averaged)
             line.append(f"**{fmean(fmean(row[name]) for name in averaged):.1f}**" if whole else "–")
         lines.append([*line, " to ".join(map(str, sorted({len(values) for values in row.values()})))])
-    return lines
-
-
-def _trust(entries: Sequence[Entry]) -> list[list[str]]:
-    """Today's rule on the kept evidence, so that a changed threshold needs no new run."""
-    judged: dict[str, list[tuple[float, bool]]] = {}
-    for entry in (entry for entry in entries if entry.get("trust")):
-        for name, iou in _class_ious(entry).items():
-            failed = failed_checks(Evidence(**entry["trust"][name]["evidence"]), entry["background"])
-            judged.setdefault(_title(entry), []).append((iou, bool(failed)))
-
-    def share(flags: list[bool]) -> str:
-        return f"{sum(flags)} of {len(flags)} ({fmean(flags):.0%})" if flags else "–"
-
-    lines = [["Trained on", f"IoU under {BAD_IOU}", f"IoU over {GOOD_IOU}"]]
-    for title, classes in judged.items():
-        bad, good = (
-            [flag for iou, flag in classes if iou < BAD_IOU],
-            [flag for iou, flag in classes if iou > GOOD_IOU],
-        )
-        lines.append([title, share(bad), share(good)])
     return lines
 
 

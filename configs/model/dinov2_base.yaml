@@ -1,3 +1,1 @@
-defaults: [dinov2_small, _self_]
 name: dinov2_base
-weights: facebook/dinov2-base

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
 from PIL import Image
 
 from tests.datasets import write_coco, write_mask, write_voc
 from tests.run.runs import TINY, TINY_VIT, checkpoint, history, read_json, train
 from wsseg.cli.train import main
+from wsseg.config.method import MethodSettings
 from wsseg.data import open_dataset
 
 pytestmark = pytest.mark.slow
@@ -61,14 +61,28 @@ METHOD_CHANGES = {
     "backbone_lr": 0,
     "weight_decay": 1,
     "tag_weight_decay": 1,
+    "name": "taught",
+    "turn_share": 1,
+    "tags_tune_backbone": "false",
+    "frozen_share": 0.5,
+    "average_rate": 1,
+    "average_weight": 0,
+    "label_start": 0.5,
+    "label_share": 0.5,
+    "restart_lr": 0.5,
 }
+# These need other images than square shapes, or another machine. tests/training has the first two.
+ELSEWHERE = {"stretch", "repeat_rare_tags", "cpu_bfloat16"}
 # Keys that matter only beside another.
 METHOD_CONTEXT = {
     "background_share": ["method.background_weight=1"],
     "background_border_bias": ["method.background_weight=1"],
     "cpg_classes": ["method.seeds=cpg", "data.num_classes=3"],
     "mirror_below": [*TINY_VIT, "method=dinov2"],
-    "label_weight": ["data.train_masks=masks"],
+    **dict.fromkeys(("label_weight", "label_start", "label_share"), ["data.train_masks=masks"]),
+    **dict.fromkeys(
+        ("average_rate", "average_weight"), ["method.teach_start=0.3", "method.high=0.6", "method.low=0.4"]
+    ),
 }
 METHOD_BASE = [
     *SHORT,
@@ -102,7 +116,7 @@ def plain(tmp_path_factory):
 
 
 def test_every_key_of_the_method_has_a_case():
-    assert METHOD_CHANGES.keys() == yaml.safe_load((CONFIGS / "method" / "resnet.yaml").read_bytes()).keys()
+    assert METHOD_CHANGES.keys() | ELSEWHERE == MethodSettings().as_dict().keys()
 
 
 @pytest.mark.parametrize("key", METHOD_CHANGES)

@@ -4,7 +4,7 @@ import pytest
 
 from wsseg.config.migrations import upgraded
 from wsseg.config.presets import METHODS
-from wsseg.config.resolve import Facts, resolve
+from wsseg.config.resolve import Facts, resolve, unread_keys
 
 GPU, CPU = Facts(on_gpu=True, num_images=1000), Facts(on_gpu=False, num_images=1000)
 
@@ -54,7 +54,7 @@ def test_a_resolved_config_has_nothing_open_and_stays_on_any_machine(name):
         ({"teacher": "run", "model": {"name": "resnet18"}}, CPU, "resnet18", "taught"),
         ({"method": {"freeze_backbone": False}}, CPU, "dinov2_small", "dinov2"),
         ({"model": {"backbone": {"_target_": "mine.Net"}}}, Facts(True, "scratch"), "custom", "scratch"),
-        ({}, Facts(True, init={"model": {"name": "resnet18"}}), "resnet18", "resnet"),
+        ({}, Facts(True, init={"network": {"name": "resnet18"}, "config": {}}), "resnet18", "resnet"),
     ],
 )
 def test_the_method_follows_the_backbone(config, facts, model, method):
@@ -75,3 +75,42 @@ def test_the_method_follows_the_backbone(config, facts, model, method):
 def test_a_wrong_setting_is_named(method, message):
     with pytest.raises(ValueError, match=message):
         resolve({"method": method}, GPU)
+
+
+@pytest.mark.parametrize(
+    ("on_gpu", "labels", "has_student"),
+    [
+        (True, ["masks"], True),
+        (True, [], False),
+        (True, ["boxes", "points"], False),
+        (False, ["masks"], False),
+    ],
+)
+def test_masks_bring_a_student_on_a_gpu_and_its_steps_come_on_top(on_gpu, labels, has_student):
+    config = resolve({"trainer": {}}, Facts(on_gpu, num_images=1000, labels=labels))
+    method, steps = config["method"], config["trainer"]["max_steps"]
+    found = (
+        method["teach_start"],
+        method["switch_start"],
+        method["label_weight"],
+        method["label_start"],
+        steps,
+    )
+    assert found == (
+        (0.6, 0.733, 1, 0.6, 1300) if has_student else (None, None, 0, 0, 800 if on_gpu else 500)
+    )
+
+
+def test_keys_that_do_nothing_are_named():
+    def named(**method):
+        return {line.split()[0] for line in unread_keys(resolve({"method": method}, GPU))}
+
+    keys = {"backbone_lr": 1e-3, "colour_jitter": 0.5, "zoom": [1, 2]}
+    assert named(**keys) == {f"method.{key}" for key in keys}
+    assert named(cpg_classes=3, refiners=["walk"], refine_iterations=5) == {
+        "method.cpg_classes",
+        "method.refine_iterations",
+    }
+    assert not any(
+        [named(**keys, teach_start=0.5), named(seeds="cam"), *(named(name=name) for name in METHODS)]
+    )

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, ImageOps
 from tests.data.files import add_photos
 from wsseg.data import find_photos, photo_from_pil, photo_size, read_photo
 from wsseg.data.images import verify_image
-from wsseg.training.canvas import PADDING_COLOUR, letterbox
+from wsseg.models.canvas import PADDING_COLOUR, letterbox
 
 ORANGE = (204, 102, 51)
 FLAT = Image.new("RGB", (8, 6), ORANGE)

@@ -1,12 +1,22 @@
 """What a few masks, boxes or clicks teach about the seeds of other images."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from wsseg.method.seeds.correction import Correction, Seeded
-from wsseg.method.seeds.labelled import Labelled, misfit
-from wsseg.method.targets import IGNORE
+from tests.method.sets import step_of, step_with, training_set, with_labels
+from wsseg.method import LabelCorrection
+from wsseg.method.label_loss import LabelLoss, Labels
+from wsseg.method.maps import IGNORE
+
+label_loss = LabelLoss(growth_weight=0.5)
+
+
+def labels_of(tags, known, has_boxes):
+    return Labels.of([step_with(tags=tags, known=known, has_boxes=has_boxes)])
+
 
 COUNT, FEW, GRID, SIDE = 12, 6, 8, 16
 KINDS = ["masks", "boxes", "points", "scribbles"]
@@ -34,12 +44,28 @@ class Scene:
                 inner = F.avg_pool2d((self.places[row] == place).float(), 3, 1, 1).flatten()
                 shown[row].view(-1)[inner.topk(1 if kind == "points" else 4).indices] = True
         known = {"masks": truth, "boxes": IGNORE * truth}.get(kind, torch.where(shown, truth, IGNORE))
-        return Labelled.of(self.images[:FEW], self.tags[:FEW], known, torch.full((FEW,), kind == "boxes"))
+        return labels_of(self.tags[:FEW], known, torch.full((FEW,), kind == "boxes"))
 
-    def corrected(self, labelled, maps, tags, background=True):
-        seeded = Seeded(self.tokens, self.images, tags, maps)
-        correction = Correction(labelled, seeded, background, torch.Generator().manual_seed(0))
-        return correction(self.tokens[FEW:], self.images[FEW:], tags[FEW:], maps[FEW:])
+    @torch.no_grad()
+    def fitted(self, labels, maps, tags):
+        step = with_labels(
+            step_of(self.tokens, tags, SIDE, images=self.images), labels.known, labels.is_boxed.any()
+        )
+        step = dataclasses.replace(step, mask_logits=maps)  # which carries them to `fit`
+        correction = LabelCorrection()
+        found = correction.fit(training_set(step, len(labels.tags), maps=lambda step: step.mask_logits))
+        return correction(step, maps), found["weight"]
+
+    def corrected(self, labels, maps, tags):
+        return self.fitted(labels, maps, tags)[0][FEW:]
+
+
+@pytest.fixture(autouse=True)
+def tokens_as_they_are(monkeypatch):
+    """The scene's tokens stand for reduced ones."""
+    monkeypatch.setattr(
+        "wsseg.method.correction.TokenReducer", lambda *_: lambda step: step.levels.by_depth()[0]
+    )
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +79,8 @@ def test_each_kind_of_label_prefers_the_true_mask(scene, kind):
     assert labelled.is_sparse.tolist() == [kind in ("points", "scribbles")] * FEW
     wrong = [scene.seeds[:FEW] > 0.5, scene.places[:FEW] > 0, truth & False, truth | True]
     right, *others = (
-        misfit(8 * (mask.float() - 0.5), labelled, True, truth.sum(dim=(2, 3))) for mask in (truth, *wrong)
+        label_loss(8 * (mask.float() - 0.5), labelled, True, truth.sum(dim=(2, 3)))
+        for mask in (truth, *wrong)
     )
     assert right < min(others)
 
@@ -70,7 +97,7 @@ def test_other_images_gain_the_missing_half_and_lose_the_shadow(scene, kind):
 @pytest.mark.parametrize(
     ("place", "seeds"), [(2, [0.05, 0.85, 0.85, 0.05]), (3, [0.05, 0.7, 0.7, 0.85])], ids=["thing", "shadow"]
 )
-def test_cores_of_a_kind_with_no_labels_stay_if_the_labelled_ones_are_right(place, seeds):
+def test_confident_pixels_of_a_kind_with_no_labels_stay_if_the_labelled_ones_are_right(place, seeds):
     scene = Scene()
     is_new = scene.tokens.argmax(dim=3) == place
     is_new[:FEW] = False
@@ -90,7 +117,7 @@ def test_masks_that_agree_with_each_other_overrule_even_good_seeds(scene):
 def test_a_class_with_no_labels_keeps_its_seeds(scene):
     tags = F.one_hot((torch.arange(COUNT) >= FEW).long()).float()
     few = scene.labelled("masks")
-    few = Labelled.of(few.images, tags[:FEW], F.pad(few.known, (0, 0, 0, 0, 0, 1)), few.is_boxed)
+    few = labels_of(tags[:FEW], F.pad(few.known, (0, 0, 0, 0, 0, 1)), few.is_boxed)
     maps = scene.corrected(few, scene.seeds * tags[:, :, None, None], tags)
     assert torch.equal(maps[:, 1:] > 0.5, scene.seeds[FEW:] > 0.5) and not maps[:, 0].any()
 
@@ -100,7 +127,7 @@ def test_a_mask_of_one_class_leaves_a_clicked_class_as_its_clicks_alone_would(sc
     known = torch.cat([scene.labelled("masks").known, scene.labelled("points").known], dim=1)
     known = torch.where(tags[:FEW, :, None, None] > 0, known, IGNORE)
     known[0, 1] = 0
-    few = Labelled.of(scene.images[:FEW], tags[:FEW], known, torch.zeros(FEW, dtype=torch.bool))
+    few = labels_of(tags[:FEW], known, torch.zeros(FEW, dtype=torch.bool))
     assert few.is_sparse.tolist() == [False] + [True] * (FEW - 1)
     found = scene.corrected(few, scene.seeds * tags[:, :, None, None], tags)[:, 1:] > 0.5
     assert found[scene.places[FEW:] == 1].float().mean() > 0.6
@@ -108,22 +135,21 @@ def test_a_mask_of_one_class_leaves_a_clicked_class_as_its_clicks_alone_would(sc
 
 
 def test_labels_move_the_seeds_less_if_these_nearly_fit_or_only_one_image_has_them(scene):
-    def say(seeds, count=FEW):
-        seeded = Seeded(scene.tokens, scene.images, scene.tags, torch.tensor(seeds)[scene.places])
-        labelled = scene.labelled("masks").rows(torch.arange(count))
-        return Correction(labelled, seeded, True, torch.Generator().manual_seed(0))._say
+    def weight(seeds, count=FEW):
+        labels = scene.labelled("masks").select(torch.arange(count))
+        return scene.fitted(labels, torch.tensor(seeds)[scene.places], scene.tags)[1]
 
     fitting, wrong = [0.05, 0.7, 0.9, 0.3], [0.05, 0.35, 0.9, 0.65]
-    assert say(wrong, count=1) < say(fitting) < 0.5 < say(wrong) == 1
+    assert weight(wrong, count=1) < weight(fitting) < 0.5 < weight(wrong) == 1
 
 
 def test_without_a_background_a_thin_road_need_not_fill_its_box():
     road = torch.eye(SIDE, dtype=torch.bool)[None, None]
     wide = F.max_pool2d(road.float(), 7, 1, 3) > 0
     boxes = torch.full((1, 2, SIDE, SIDE), IGNORE)
-    labelled = Labelled.of(torch.zeros(1, 3, SIDE, SIDE), torch.ones(1, 2), boxes, torch.tensor([True]))
+    labelled = labels_of(torch.ones(1, 2), boxes, torch.tensor([True]))
     thin, thick = (
-        misfit(8.0 * torch.cat([mask, ~mask], dim=1), labelled, False, torch.zeros(1, 2))
+        label_loss(8.0 * torch.cat([mask, ~mask], dim=1), labelled, False, torch.zeros(1, 2))
         for mask in (road, wide)
     )
     assert abs(thin - thick) < 0.03
@@ -131,7 +157,7 @@ def test_without_a_background_a_thin_road_need_not_fill_its_box():
 
 def test_a_mask_beside_its_boxes_is_taken_whole(scene):
     few = scene.labelled("masks")
-    both = Labelled.of(few.images, few.tags, few.known, torch.ones(FEW, dtype=torch.bool))
+    both = labels_of(few.tags, few.known, torch.ones(FEW, dtype=torch.bool))
     assert not both.is_boxed.any() and not both.is_sparse.any()
 
 
@@ -139,8 +165,8 @@ def test_a_mask_beside_its_boxes_is_taken_whole(scene):
 @pytest.mark.parametrize("value", [0.0, IGNORE, 1.0])
 def test_labels_that_say_nothing_or_contradict_the_tags_leave_gradients_finite(value, background):
     tags, known = torch.tensor([[1.0, 0], [0, 0]]), torch.full((2, 2, 4, 4), value)
-    labelled = Labelled.of(torch.zeros(2, 3, 4, 4), tags, known, torch.tensor([True, False]))
+    labelled = labels_of(tags, known, torch.tensor([True, False]))
     logits = torch.zeros(2, 2, 4, 4, requires_grad=True)
-    loss = misfit(logits, labelled, background, torch.zeros(2, 2))
+    loss = label_loss(logits, labelled, background, torch.zeros(2, 2))
     loss.backward()
     assert 0 <= loss < 10 and logits.grad.isfinite().all()

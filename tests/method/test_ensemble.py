@@ -4,13 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from wsseg.method.seeds.ensemble import EnsembleSeeds
-from wsseg.method.seeds.evidence import Reducer, Sample, draw_images
-from wsseg.method.seeds.labelled import Labelled
-from wsseg.method.seeds.probes import fit_cam
-from wsseg.method.seeds.student import learnability
-from wsseg.method.settings import Method
-from wsseg.training.defaults import preset
+from tests.method.sets import step_of, training_set, with_labels
+from wsseg.method import EnsembleSeeds
+from wsseg.method.protocols import draw_balanced
+from wsseg.method.seeds.probes import CamProbe
+from wsseg.method.seeds.selection import Selection
+
+pytestmark = pytest.mark.slow
 
 GRID, COUNT = 12, 96
 
@@ -26,12 +26,12 @@ def patch(places, row, kind, size, low=0, high=GRID):
     return top, left
 
 
-def seeds_for(tokens, tags, background=True, labelled=None):
-    reducer, seeds = Reducer([tokens]), EnsembleSeeds(Method.from_config(preset("ensemble")))
-    sample = Sample(reducer([tokens]), tags, labelled)
-    with torch.no_grad():
-        seeds.fit(sample, reducer, background, torch.Generator().manual_seed(0))
-        return seeds.make(sample.tokens, tags)
+@torch.no_grad()
+def seeds_for(tokens, tags, background=True, known=None, true_tags=None):
+    step, seeds = step_of(tokens, tags, background=background), EnsembleSeeds()
+    step = step if known is None else with_labels(step, known)
+    seeds.fit(training_set(step, 0 if known is None else len(known)))
+    return seeds(step_of(tokens, tags if true_tags is None else true_tags, background=background))
 
 
 def iou(found, truth):
@@ -66,8 +66,7 @@ def test_a_lesion_is_not_taken_for_the_organ_that_it_resembles(kinds):
 def test_a_tag_head_does_not_stay_on_the_first_tokens_that_it_picks(kinds, seed):
     torch.manual_seed(seed)
     places, tokens, tags = organs_with_lesions(kinds)
-    deep, method = Reducer([tokens])([tokens]).deep, Method.from_config(preset("ensemble"))
-    scores = fit_cam(deep, tags, None, method, torch.Generator().manual_seed(0))(deep)[::2, 0]
+    scores = CamProbe().fit(tokens, tags, None, torch.Generator().manual_seed(0))(tokens)[::2, 0]
     highest = scores.flatten(1).topk(4).indices
     assert (places[::2].flatten(1).gather(1, highest) == 2).float().mean() > 0.9
 
@@ -99,8 +98,34 @@ def test_labels_tell_a_class_from_what_always_comes_with_it(kinds):
     places[::2, 2:5, 3:9], places[::2, 7:10, 3:9], tags[::2] = 1, 2, 1
     tokens, truth = tokens_of(places, kinds), places == 1
     assert iou(seeds_for(tokens, tags)[:, 0] > 0.5, truth) < 0.6
-    few = Labelled.of(torch.rand(6, 3, GRID, GRID), tags[:6], truth[:6, None].float(), torch.zeros(6) > 0)
-    assert iou(seeds_for(tokens, tags, labelled=few)[:, 0] > 0.6, truth) > 0.8
+    assert iou(seeds_for(tokens, tags, known=truth[:6, None].float())[:, 0] > 0.6, truth) > 0.8
+
+
+def test_images_that_have_lost_their_tag_do_not_hide_the_class(kinds):
+    places, tokens, tags = organs_with_lesions(kinds)
+    lost = tags.clone()
+    lost[:20:2] = 0
+    assert iou(seeds_for(tokens, lost, true_tags=tags)[:, 0] > 0.5, places == 2) > 0.7
+
+
+def test_a_subclass_adds_a_cue_and_the_fit_says_that_it_won(kinds):
+    places, tags = torch.zeros(COUNT, GRID, GRID, dtype=torch.long), torch.zeros(COUNT, 1)
+    places[::2, 2:5, 3:9], places[::2, 7:10, 3:9], tags[::2] = 1, 2, 1
+
+    class WithBrightness(EnsembleSeeds):
+        def cues(self, step):
+            return super().cues(step) | {"bright": step.images[:, :1]}
+
+        def blends(self, cues, background):
+            return super().blends(cues, background) | {"bright": cues["bright"]}
+
+    step = step_of(tokens_of(places, kinds), tags, images=(places == 1)[:, None].float())
+    seeds = WithBrightness(selection={"biases": {"bright": 0.2}})
+    with torch.no_grad():
+        found = seeds.fit(training_set(step))
+        assert iou(seeds(step)[:, 0] > 0.5, places == 1) > 0.95
+    assert found["candidate"] == found["classes"]["a"]["candidate"] == "bright, long walk"
+    assert found["classes"]["a"]["area"] == pytest.approx(18 / GRID**2, abs=0.01)
 
 
 def test_only_masks_that_follow_the_tokens_can_be_learnt(kinds):
@@ -110,12 +135,14 @@ def test_only_masks_that_follow_the_tokens_can_be_learnt(kinds):
     tags = torch.ones(COUNT, 3)
     tags[COUNT // 2 :, 2] = 0  # The same masks as the first, but only where an arbitrary tag is.
     masks = torch.cat([masks, masks[:, :1] & (tags[:, 2:, None, None] > 0)], dim=1)
-    scores = learnability(tokens, torch.arange(COUNT), masks, tags, torch.Generator().manual_seed(0))
+    scores = Selection().learnability(
+        tokens, torch.arange(COUNT), masks[:, None], tags, torch.Generator().manual_seed(0)
+    )[0]
     assert scores.tolist() == pytest.approx([1, 0.25, -0.5], abs=0.06)
 
 
 def test_rare_tags_and_rare_absences_are_drawn():
     tags = torch.zeros(2000, 2)
     tags[:3, 0], tags[:-3, 1] = 1, 1
-    drawn = draw_images(tags, 50, torch.Generator().manual_seed(0))
+    drawn = draw_balanced(tags, 50, torch.Generator().manual_seed(0))
     assert len(set(drawn.tolist())) == 50 and {0, 1, 2, 1997, 1998, 1999} <= set(drawn.tolist())

@@ -1,19 +1,18 @@
-"""The method's settings, and the phases that follow from them."""
-
-from pathlib import Path
+"""The phases and rates that follow from the method's settings."""
 
 import pytest
-import yaml
 
+from wsseg.config.method import MethodSettings
+from wsseg.config.presets import METHODS
 from wsseg.method.schedule import Schedule
-from wsseg.method.settings import Method
 
-DEFAULTS = yaml.safe_load((Path(__file__).parents[2] / "configs" / "method" / "resnet.yaml").read_bytes())
 PHASES = {"mask_start": 0.2, "switch_start": 0.4, "switch_rounds": 2, "teach_start": 0.8, "teach_rounds": 1}
 
 
 def plan(max_steps, has_teacher=False, **changes):
-    return Schedule.plan(Method.from_config({**DEFAULTS, **PHASES, **changes}), max_steps, has_teacher)
+    return Schedule.plan(
+        MethodSettings.from_dict({**METHODS["resnet"], **PHASES, **changes}), max_steps, has_teacher
+    )
 
 
 @pytest.mark.parametrize("factor", [1, 3])
@@ -32,7 +31,7 @@ def test_phases_that_never_come_take_no_snapshot():
 
 
 def test_a_teacher_labels_from_the_first_step():
-    assert plan(100, has_teacher=True) == Schedule(0, 100, 0, 0, 100, frozenset())
+    assert plan(100, has_teacher=True) == Schedule(0, 0, 0, 100, 0, 0, 100, frozenset(), None)
 
 
 def test_a_rate_warms_up_from_its_own_start_and_decays_to_zero():
@@ -41,20 +40,13 @@ def test_a_rate_warms_up_from_its_own_start_and_decays_to_zero():
     assert rates == pytest.approx([1 / 50, (1 - 49 / 500) ** 0.9, 0.5**0.9, 0])
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"seeds": "grad"}, "method.seeds must be cam or cpg or ensemble, but is 'grad'"),
-        ({"switch_start": 500}, "method.switch_start must be from 0 to 1"),
-        ({"spread_steps": 1.5}, "method.spread_steps must be a whole number"),
-        ({"mask_lr": float("nan")}, "method.mask_lr must be a number"),
-        ({"flip": "no"}, "method.flip must be true or false"),
-        ({"low": 0.9}, "must not be above method.high"),
-        ({"zoom": [2, 1]}, r"method.zoom must be \[least, most\]"),
-        ({"kl_weight": 0, "cross_entropy_weight": 0}, "both 0"),
-        ({"hihg": 0.5}, "method.hihg is not a key"),
-    ],
-)
-def test_a_bad_setting_is_named(changes, message):
-    with pytest.raises(ValueError, match=message):
-        Method.from_config({**DEFAULTS, **changes})
+def test_a_switch_after_the_students_start_is_to_its_average():
+    schedule = plan(100, teach_start=0.6, switch_start=0.75)
+
+    assert (schedule.switch, schedule.average, schedule.snapshots) == (60, 75, {60})
+
+
+def test_the_heads_rates_reach_zero_before_the_student_and_start_again():
+    rates = [plan(1000, teach_start=0.5, restart_lr=0.25).rate(step, start=0) for step in (250, 499, 750)]
+
+    assert rates == pytest.approx([0.5**0.9, 0.002**0.9, 0.25 * 0.5**0.9])

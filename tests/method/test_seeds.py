@@ -1,25 +1,21 @@
 """Seeds, and their spreading over places that look alike."""
 
-import dataclasses
 import math
 
 import pytest
 import torch
 
-from wsseg.method import CamSeeds, CpgSeeds, RandomWalk, Step
+from tests.method.sets import step_with
+from wsseg.method import CamSeeds, CpgSeeds, RandomWalk
 from wsseg.models import Features, build_network
-
-
-def step_with(**fields):
-    return Step(**{field.name: None for field in dataclasses.fields(Step)} | fields)
 
 
 def walk(seeds, deep, valid, steps):
     return RandomWalk(steps)(step_with(levels=Features(deep), coarse_valid=valid), seeds)
 
 
-def cpg_seeds(network, photos, scores):
-    step = step_with(network=network, images=photos, tags=torch.ones_like(scores), tag_logits=scores.logit())
+def cpg_seeds(network, images, scores):
+    step = step_with(network=network, images=images, tags=torch.ones_like(scores), tag_logits=scores.logit())
     seeds = CpgSeeds(classes=2, tau=0.5)(step)
     return seeds, seeds.amax(dim=(2, 3)) > 0
 
@@ -66,10 +62,10 @@ def test_gradient_seeds_are_for_the_likeliest_wanted_classes_and_leave_the_netwo
     torch.manual_seed(0)
     network = build_network({"name": "resnet_tiny", "head_channels": 16}, 3).train()
     before = {name: value.clone() for name, value in network.state_dict().items()}
-    photos, wanted = torch.rand(2, 3, 32, 32), torch.tensor([[0.7, 0.9, 0.8], [0.0, 0.0, 0.9]])
+    images, wanted = torch.rand(2, 3, 32, 32), torch.tensor([[0.7, 0.9, 0.8], [0.0, 0.0, 0.9]])
 
-    seeds, seeded = cpg_seeds(network, photos, wanted)
-    alone, _ = cpg_seeds(network, photos[1:], wanted[1:])
+    seeds, seeded = cpg_seeds(network, images, wanted)
+    alone, _ = cpg_seeds(network, images[1:], wanted[1:])
 
     assert seeded.tolist() == [[False, True, True], [False, False, True]]
     assert torch.equal(seeds.amax(dim=(2, 3)) > 0.6, seeded) and not seeds[~seeded].any()

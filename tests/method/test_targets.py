@@ -6,15 +6,22 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.method.sets import step_with
+from wsseg.config.method import MethodSettings
 from wsseg.method.losses import background_loss, cross_entropy_loss, kl_loss, tag_loss
-from wsseg.method.targets import resize_valid, to_targets, winners
+from wsseg.method.maps import resize_valid
+from wsseg.method.pseudo_labels import threshold
+
+
+def to_targets(maps, tags, valid):
+    return threshold(step_with(tags=tags, valid=valid), maps, MethodSettings(low=0.4, high=0.6))
 
 
 def test_winners_are_positive_the_band_between_the_thresholds_and_padding_are_ignored():
     maps = torch.tensor([[0.9, 0.7, 0.5, 0.1, 0.9], [0.2, 0.8, 0.1, 0.3, 0.0], [0.0] * 5]).view(1, 3, 1, 5)
     valid = torch.tensor([True] * 4 + [False]).view(1, 1, 1, 5)
 
-    targets = to_targets(winners(maps), torch.tensor([[1.0, 1.0, 0.0]]), valid, low=0.4, high=0.6)
+    targets = to_targets(maps, torch.tensor([[1.0, 1.0, 0.0]]), valid)
 
     assert targets.view(3, 5).tolist() == [[1, 0, 0.5, 0, 0.5], [0, 1, 0.5, 0, 0.5], [0, 0, 0, 0, 0.5]]
 
@@ -36,7 +43,7 @@ def test_cross_entropy_is_torchs_with_a_background_logit_of_zero():
     torch.testing.assert_close(cross_entropy_loss(logits, targets), expected)
 
 
-def test_the_background_is_the_lowest_share_of_the_photo_by_its_own_tags():
+def test_the_background_is_the_lowest_share_of_the_image_by_its_own_tags():
     logits = torch.tensor([[1.0, 5.0, 1 + math.log(3), 7.0, -9.0, -9.0], [50.0] * 6]).view(1, 2, 1, 6)
     valid = torch.tensor([True] * 4 + [False] * 2).view(1, 1, 1, 6)
 
@@ -45,7 +52,7 @@ def test_the_background_is_the_lowest_share_of_the_photo_by_its_own_tags():
     assert loss.item() == pytest.approx((math.log(2) + math.log(4)) / 2 / 2)
 
 
-def test_an_undecided_photo_takes_its_background_from_its_own_border():
+def test_an_undecided_image_takes_its_background_from_its_own_border():
     logits = torch.zeros(1, 1, 7, 7)
     logits[..., 2, 3] = -1
     valid = torch.zeros(1, 1, 7, 7, dtype=torch.bool)
@@ -73,7 +80,7 @@ def test_the_margin_loss_gives_scores_a_sign():
 def test_every_loss_and_gradient_is_finite_on_an_empty_batch(tagged, shown):
     logits = torch.randn(2, 3, 4, 4, requires_grad=True)
     tags, valid = torch.full((2, 3), tagged), torch.full((2, 1, 4, 4), shown)
-    targets = to_targets(winners(torch.zeros(2, 3, 4, 4)), tags, valid, 0.4, 0.6)
+    targets = to_targets(torch.zeros(2, 3, 4, 4), tags, valid)
 
     loss = kl_loss(logits, targets) + cross_entropy_loss(logits, targets)
     loss += background_loss(logits, tags, valid, 0.3, 3)

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import nn
 
+from wsseg.config.resolve import Facts, resolve
 from wsseg.models import build_network, create_network
-from wsseg.models.defaults import backbone_family, default_model_config
+from wsseg.models.spec import backbone_family
 
 TIMM = {
     "test_resnet": "resnet",
@@ -108,7 +109,7 @@ def test_a_users_module_is_left_as_it_is_and_gets_its_own_normalisation():
     own.stages[0].eval()
     before, images = copy.deepcopy(own), torch.rand(2, 3, 32, 32)
 
-    network = create_network(default_model_config("resnet50"), 3, backbone=own)
+    network = create_network(resolve({"model": {"name": "resnet50"}}, Facts(False))["model"], 3, backbone=own)
 
     assert [(type(m), m.training) for m in own.modules()] == [(type(m), m.training) for m in before.modules()]
     torch.testing.assert_close(own.state_dict(), before.state_dict())
@@ -148,15 +149,7 @@ def test_layers_of_a_timm_transformer_pass_through_its_final_norm():
 
 
 def test_defaults_follow_the_family():
-    assert default_model_config("resnet18") == default_model_config("resnet50") | {
-        "name": "resnet18",
-        "weights": "timm/resnet18.a1_in1k",
-    }
-    vit = default_model_config("timm/test_vit")
-    assert (vit["weights"], vit["pooling"]) == (
-        "timm/test_vit",
-        default_model_config("dinov2_small")["pooling"],
-    )
-    assert default_model_config("dinov2_base", None)["weights"] is None
+    assert backbone_family("timm/test_vit") == "dinov2"
+    assert create_network({"name": "timm/test_vit", "weights": None}, 1).spec["head_channels"] == 64
     assert backbone_family("timm/test_vit", None) == backbone_family(Pyramid()) == "scratch"
     assert backbone_family(nn.Conv2d(1000, 1000, 1)) == "resnet"

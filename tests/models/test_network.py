@@ -81,7 +81,7 @@ def test_ngwp_on_four_undecided_pixels():
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ({"name": "os.system"}, "model.name must be one of resnet_tiny, resnet18"),
+        ({"name": "os.system"}, "model.name must be one of dinov2_small, dinov2_base"),
         ({"name": "timm/hf-hub:someone/model"}, "has no model 'hf-hub:someone/model'"),
         ({"name": "timm/local-dir:."}, "has no model 'local-dir:.'"),
         ({"name": "timm/resnet18.no_such_tag"}, "has no model"),
@@ -90,10 +90,10 @@ def test_ngwp_on_four_undecided_pixels():
         ({"name": "dinov2_small", "layers": [6, 13]}, "model.layers must list blocks from 1 to 12"),
         ({"name": "timm/test_vit", "layers": [7]}, "model.layers must be from 1 to 6"),
         ({"name": "timm/test_resnet", "layers": [1]}, "model.layers is for transformers"),
-        ({"name": "resnet18", "stride": 32}, "model.stride must be one of 8, 16, but is 32"),
-        ({"name": "resnet18", "head_channels": 12}, "a multiple of 8 from 8 to 1024"),
+        ({"name": "resnet18", "stride": 32}, "model.stride must be 8 or 16"),
+        ({"name": "resnet18", "head_channels": 12}, "a multiple of 8"),
         ({"name": "resnet18", "top_percent": True}, "model.top_percent must be a whole number"),
-        ({"name": "resnet18", "_target_": "x"}, "model has no key '_target_'"),
+        ({"name": "resnet18", "_target_": "x"}, "takes no model._target_"),
         ({"name": "dinov2_small", "vit": {"hidden_size": 10**9}}, "model.vit.hidden_size must be"),
         ({"name": "dinov2_small", "vit": {"hidden_size": 32}}, "the heads must divide hidden_size"),
     ],
@@ -114,14 +114,14 @@ def test_dinov2_keeps_the_order_of_weights_by_which_runs_know_their_teacher():
 
 @pytest.mark.parametrize("layers", [None, [1]])
 @pytest.mark.slow
-def test_features_unpack_into_three_unless_layers_are_named_and_compile_either_way(layers):
+def test_features_compile_with_and_without_layers(layers):
     vit = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
     network = build_network({"name": "dinov2_small", "vit": vit, "layers": layers, "head_channels": 8}, 2)
     images = torch.rand(1, 3, 28, 28)
 
     features = torch.compile(network.encode, backend="eager", fullgraph=True)(images)
 
-    assert len(features) == (4 if layers else 3) and (features.layers is None) == (layers is None)
+    assert (features.layers is None) == (layers is None)
     torch.testing.assert_close(features, network.encode(images))
 
 

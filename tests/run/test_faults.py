@@ -46,7 +46,7 @@ def hang_in_a_step():
     [
         (partial(hang_in, "wsseg.data", "check_dataset"), None),
         (partial(hang_in, "wsseg.data", "check_dataset", stubborn=True), None),
-        (partial(hang_in, "wsseg.training.datamodule", "load_batches"), None),
+        (partial(hang_in, "wsseg.training.loader", "map_ahead"), None),
         (hang_in_a_step, 5),
         (partial(hang_in, "wsseg.training.run.launch", "calibrate_and_score"), 12),
     ],

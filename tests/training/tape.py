@@ -1,13 +1,10 @@
 """A stand-in for CUDA graphs on the CPU: a replay runs the same ops on the same tensors, and no Python."""
 
-import contextlib
-from unittest import mock
-
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from wsseg.training import replay
+from wsseg.training import graph
 
 
 class Tape(TorchDispatchMode):
@@ -43,14 +40,31 @@ class Tape(TorchDispatchMode):
                         assert result == target, f"The step reads a value that changes, with {op}."
 
 
+class TapeRecorder:
+    """As `wsseg.ops.recording.Recorder`, for a function of one dict of tensors."""
+
+    def __init__(self, function, empty_cache):
+        self._function = function
+        self.clear()
+
+    def clear(self):
+        self._is_warm, self._tape = False, None
+
+    def __call__(self, inputs):
+        if not self._is_warm:
+            self._is_warm = True
+            return self._function(inputs)
+        if self._tape is None:
+            self._inputs, self._tape = {name: value.clone() for name, value in inputs.items()}, Tape()
+            with self._tape:
+                self._outputs = self._function(self._inputs)
+        for name, value in inputs.items():
+            self._inputs[name].copy_(value)
+        self._tape.replay()
+        return self._outputs
+
+
 def use_tapes(patch):
-    for name, stand_in in {
-        "CUDAGraph": Tape,
-        "graph": lambda tape, **_: tape,
-        "Stream": mock.Mock,
-        "current_stream": mock.Mock,
-        "stream": lambda _: contextlib.nullcontext(),
-    }.items():
-        patch.setattr(torch.cuda, name, stand_in)
-    patch.setattr(replay, "backend_for", lambda _: "cuda")
+    patch.setattr(graph, "Recorder", TapeRecorder)
+    patch.setattr(graph, "backend_for", lambda _: "cuda")
     patch.setattr(Tape, "replays", 0)

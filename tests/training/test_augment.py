@@ -15,7 +15,7 @@ def test_photo_labels_and_padding_stay_aligned(seed):
     crop = Crop.random(torch.tensor([[0.75, 1.0]] * 4), torch.rand(4, 4), (0.4, 1.5), flip=True)
 
     seen = crop.labels(labels, 20)
-    photos = crop.photos((labels * 100).expand(-1, 3, -1, -1), 20)
+    photos = crop.images((labels * 100).expand(-1, 3, -1, -1), 20)
 
     assert torch.equal(crop.valid(20), seen > 0)
     assert ((photos[:, :1] * 2.55).round() == seen)[seen > 0].float().mean() > 0.85
@@ -27,7 +27,7 @@ def test_a_mirrored_crop_is_the_flipped_photo():
 
     for flip, expected in ((True, photo.flip(3)), (False, photo)):
         crop = Crop.random(torch.ones(1, 2), draws, (1, 1), flip)
-        torch.testing.assert_close(crop.photos(photo, 8), expected / 255)
+        torch.testing.assert_close(crop.images(photo, 8), expected / 255)
 
 
 def test_each_photo_gets_its_own_colours():

@@ -27,4 +27,4 @@ def test_the_scale_benchmark_times_a_block_with_its_filling(monkeypatch):
 
     fitting, large = read_json("results/benchmark.json")["rows"]
     assert "40 images of 80 classes" in large["name"] and min(fitting["ours"], large["ours"]) > 0
-    assert (fitting["notes"]["blocks"], large["notes"]["blocks"]) == (0, 4)
+    assert (fitting["notes"]["blocks"], large["notes"]["blocks"]) == (1, 4)

@@ -1,7 +1,7 @@
-"""A set that outgrows the cache trains block by block, and ranks share the work of filling."""
+"""A set that outgrows the cache trains block by block."""
 
 import dataclasses
-import multiprocessing
+import os
 from collections import Counter
 from functools import partial
 
@@ -13,14 +13,18 @@ from hypothesis import strategies as st
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from tests.training.fits import TINY_VIT, assert_same_weights, fit, on_ranks, segmenter, shapes, trainer
-from wsseg.training import cache, datamodule
-from wsseg.training.batches import Batches
-from wsseg.training.blocks import Blocks
-from wsseg.training.feed import Feed
+from wsseg.training import datamodule, memory
+from wsseg.training.order import Blocks
+from wsseg.training.preparer import BatchPreparer
 
 IMAGES, STEPS = 20, 20
 CANVAS, TOKENS = 3 * 28**2, 4 * 32 * 4  # the bytes of one image
-FROZEN = {"mask_start": 0.0, "switch_start": None, "seeds": "cam"}
+FROZEN = {"name": "dinov2", "mask_start": 0.0, "switch_start": None}
+
+
+def blocks_of(size, count, steps, batch_size, **changes):
+    settings = {"repeats": np.ones(count, int), "labelled": np.arange(0), "labelled_share": 0.125, "seed": 0}
+    return Blocks(size=size, steps=steps, batch_size=batch_size, **settings | changes)
 
 
 @settings(max_examples=50)
@@ -35,8 +39,16 @@ FROZEN = {"mask_start": 0.0, "switch_start": None, "seeds": "cam"}
 )
 def test_blocks_fit_and_show_every_image(size, num_images, num_labelled, epochs, batch_size, per_step, ranks):
     steps = epochs * num_images // (batch_size * per_step)
-    first = Blocks(size, num_images, np.arange(num_labelled), 0, steps, batch_size, per_step, 0, ranks)
-    assume(batch_size >= ranks and first.pay_off)
+    first = blocks_of(
+        size,
+        num_images,
+        steps,
+        batch_size,
+        labelled=np.arange(num_labelled),
+        batches_per_step=per_step,
+        ranks=ranks,
+    )
+    assume(batch_size >= ranks and first.pays_off)
     views = [dataclasses.replace(first, rank=rank) for rank in range(ranks)]
     are_few = 0 < num_labelled < num_images / 8 and batch_size > 1
 
@@ -45,36 +57,34 @@ def test_blocks_fit_and_show_every_image(size, num_images, num_labelled, epochs,
         parts = [view.images_at(position) for view in views]
         assert [len(part) for part in parts] == [len(range(rank, batch_size, ranks)) for rank in range(ranks)]
         for view, part in zip(views, parts, strict=True):
-            assert set(part) <= set(view.held(view.at(position // per_step)))
+            assert set(part) <= set(view.held(view.block_at(position // per_step)))
             seen.update(part)
         assert not are_few or parts[0][0] < num_labelled
     assert len(seen) == num_images
 
-    sweep = [view.held(block) for view in views for block in range(first.per_sweep)]
+    sweep = [view.held(block) for view in views for block in range(first._per_sweep)]
     assert max(map(len, sweep)) <= size
     assert (np.bincount(np.concatenate(sweep))[num_labelled * are_few :] == 1).all()
-    filled = np.concatenate([first.filling(position) for position in first.to_fill(first.count - 1)])
-    assert np.array_equal(filled, first.held(first.count - 1))
 
 
 def test_repeats_keep_to_their_block():
     repeats = np.tile([1, 3], 20)
-    blocks = Blocks(20, 40, np.arange(0), 0, 80, 4, repeats=repeats)
+    blocks = blocks_of(20, 40, 80, 4, repeats=repeats)
 
     shown = [blocks.images_at(position) for position in range(80)]
 
-    assert all(set(images) <= set(blocks.held(blocks.at(step))) for step, images in enumerate(shown))
+    assert all(set(images) <= set(blocks.held(blocks.block_at(step))) for step, images in enumerate(shown))
     assert np.mean(repeats[shown] == 3) == pytest.approx(0.75, abs=0.03)
 
 
 def test_the_defaults_encode_each_of_120_000_images_once():
-    blocks = Blocks(7_000, 120_000, np.arange(0), 0, 40_000, 16)
+    blocks = blocks_of(7_000, 120_000, 40_000, 16)
 
-    assert blocks.pay_off and sum(len(blocks.held(block)) for block in range(blocks.count)) == 120_000
+    assert blocks.pays_off and sum(len(blocks.held(block)) for block in range(blocks.num_blocks)) == 120_000
 
 
 def limit_cache(patch, images, bytes_per_image=CANVAS + TOKENS):
-    patch.setattr(cache, "spare_bytes", lambda *_: images * bytes_per_image)
+    patch.setattr(memory, "spare_bytes", lambda *_: images * bytes_per_image)
 
 
 def frozen_vit(classes, **method):
@@ -86,13 +96,13 @@ def small_set(**changes):
 
 
 def count_encodings(patch):
-    encoded, encode = Counter(), Feed._tokens
+    encoded, encode = Counter(), BatchPreparer._tokens
 
-    def counted(feed, batch):
+    def counted(preparer, batch):
         encoded.update(batch["index"].tolist())
-        return encode(feed, batch)
+        return encode(preparer, batch)
 
-    patch.setattr(Feed, "_tokens", counted)
+    patch.setattr(BatchPreparer, "_tokens", counted)
     return encoded
 
 
@@ -105,41 +115,41 @@ class Log(LambdaCallback):
 
     def look(self, _trainer, module, _outputs, batch, _number):
         self.order.append(batch["index"].tolist())
-        tables = module.feed.sources._tables
+        tables = module._pipeline.preparer.cache._tables
         self.most_bytes = max(self.most_bytes, sum(tables[name].nbytes for name in tables if name != "sizes"))
 
 
 def test_each_image_is_encoded_once_within_the_limit_and_by_the_same_workers(monkeypatch, capsys):
     limit_cache(monkeypatch, 8)
-    data, log, encoded, workers = small_set(num_workers=1), Log(), count_encodings(monkeypatch), set()
-    others = set(multiprocessing.active_children())
-    watch = LambdaCallback(on_train_batch_end=lambda *_: workers.update(multiprocessing.active_children()))
+    data, log, encoded, workers = small_set(num_workers=1), Log(), count_encodings(monkeypatch), []
+    fork = os.fork
+    monkeypatch.setattr(os, "fork", lambda: workers.append(fork()) or workers[-1])
 
-    fit(frozen_vit(data.classes), data, max_steps=STEPS, callbacks=[log, watch])
+    fit(frozen_vit(data.classes), data, max_steps=STEPS, callbacks=[log])
 
     assert encoded == Counter(range(IMAGES)) and set(np.concatenate(log.order)) == set(encoded)
     assert log.most_bytes == 8 * (CANVAS + TOKENS)
-    assert len(workers - others) == 1 and set(multiprocessing.active_children()) <= others
+    assert len(workers) == 1 and not os.path.exists(f"/proc/{workers[0]}")
     assert "3 blocks of up to 8 images" in capsys.readouterr().out
 
 
 def test_a_block_holds_the_values_that_a_step_would_make(monkeypatch):
     """Canvases, tokens, seeds and labels, with mirror images, and with labels made anew within a block."""
     monkeypatch.setattr("wsseg.training.datamodule.images_that_fit", lambda *_: 8)
-    checked, inputs = Counter(), Feed.inputs
+    checked, inputs = Counter(), BatchPreparer.inputs
 
-    def compared(feed, *batch):
-        found = inputs(feed, *batch)
+    def compared(preparer, *batch):
+        found = inputs(preparer, *batch)
         with monkeypatch.context() as patch:
-            checked.update(found.keys() & feed.sources._tables.keys())
-            patch.setattr(feed.sources, "_tables", {})
-            for name, expected in inputs(feed, *batch).items():
+            checked.update(found.keys() & preparer.cache._tables.keys())
+            patch.setattr(preparer.cache, "_tables", {})
+            for name, expected in inputs(preparer, *batch).items():
                 torch.testing.assert_close(
                     found[name], expected, rtol=0, atol=1 if name == "labels" else 0.01
                 )
         return found
 
-    monkeypatch.setattr(Feed, "inputs", compared)
+    monkeypatch.setattr(BatchPreparer, "inputs", compared)
     data = small_set()
     module = frozen_vit(data.classes, seeds="ensemble", teach_start=0.5, teach_rounds=2, mirror_below=99)
     fit(module, data, max_steps=STEPS)
@@ -172,8 +182,6 @@ def test_a_run_that_began_without_blocks_keeps_its_order(monkeypatch):
     again = trainer(max_steps=STEPS, limit_val_batches=0, callbacks=[second])
     again.fit(frozen_vit(data.classes), small_set(), ckpt_path="step=16.ckpt")
 
-    plain = Batches(data.train_records, 2, None, 2, seed=0)
-    assert first.order == [plain.images_at(step).tolist() for step in range(STEPS)]
     assert second.order == first.order[16:]
 
 
@@ -217,9 +225,10 @@ def train_on_a_rank(rank):
 def test_two_ranks_each_encode_their_own_part():
     first, second = on_ranks(train_on_a_rank)
 
-    for name in ("blocks", "fits", "large"):
+    for name in ("blocks", "large"):
         assert first[name][0] + second[name][0] == Counter(range(IMAGES))
         assert len(first[name][0]) == IMAGES // 2
+    for name in ("blocks", "fits", "large"):
         torch.testing.assert_close(first[name][3], second[name][3], rtol=0, atol=0)
     for rank in (first, second):
         encoded, order, most_bytes, _ = rank["blocks"]
@@ -234,7 +243,8 @@ def test_batches_stay_in_their_block_when_an_epoch_cuts_a_step_short(monkeypatch
     data, held = small_set(), []
 
     def look(trainer, _module, batch, _number):
-        held.append(np.isin(batch["index"], data.blocks.held(data.blocks.at(trainer.global_step))).all())
+        order = data.loader.order
+        held.append(np.isin(batch["index"], order.held(order.block_at(trainer.global_step))).all())
 
     short = {"accumulate_grad_batches": 2, "limit_train_batches": 3, "max_steps": 10}
     fit(frozen_vit(data.classes), data, callbacks=[LambdaCallback(on_train_batch_start=look)], **short)

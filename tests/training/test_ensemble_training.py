@@ -1,5 +1,6 @@
 """Ensemble seeds and true labels under a stock Trainer, on a backbone that only tells colours apart."""
 
+import copy
 import csv
 import functools
 
@@ -12,7 +13,8 @@ from PIL import Image
 from torch import nn
 
 import wsseg
-from wsseg.method.targets import IGNORE
+from tests.training import fits
+from wsseg.method.maps import IGNORE
 from wsseg.training.augment import Crop
 from wsseg.training.labels import TrueLabels, known_pixels
 
@@ -136,22 +138,11 @@ def test_dropout_hides_other_channels_of_each_image_and_only_in_training(root):
     assert seen[-1].any(dim=(2, 3)).all()
 
 
-@pytest.mark.parametrize(
-    ("limit", "threshold", "scales", "smoothing"), [(1.0, 0.3, (0.8, 1), 0), (0.0, 0.5, (0.8, 1.25), 6)]
-)
-def test_test_time_settings_suit_the_size_of_things_unless_the_user_sets_them(
-    root, monkeypatch, limit, threshold, scales, smoothing
-):
-    monkeypatch.setattr("wsseg.method.seeds.ensemble._SMALL", limit)
-    module = fit(data_of(root), 1, smoothing_steps=2, inference={"refine_iterations": 7})
-    settings = module.predictor().settings
-    assert (settings.threshold, settings.scales, settings.refine_iterations) == (threshold, scales, 7)
-    assert module.network.spec["smoothing_steps"] == smoothing
-
-
-def test_masks_of_small_things_raise_the_threshold(root, monkeypatch):
-    monkeypatch.setattr("wsseg.method.seeds.ensemble._SMALL", 1.0)
-    assert fit(data_of(root, train_masks=root / "few"), 1).predictor().settings.threshold == 0.38
+def test_the_fit_changes_no_setting_and_says_what_it_chose(root):
+    module = fit(data_of(root, train_masks=root / "few"), 1, smoothing_steps=2, inference={"threshold": 0.5})
+    assert module.network.spec["smoothing_steps"] == 2 and module.predictor().settings.threshold == 0.5
+    seeds, correction = module.findings["seeds"], module.findings["refiners"]["LabelCorrection"]
+    assert seeds["candidate"] == seeds["classes"]["green"]["candidate"] and correction["labelled_images"] == 3
 
 
 def test_ensemble_seeds_need_a_frozen_transformer():
@@ -160,20 +151,22 @@ def test_ensemble_seeds_need_a_frozen_transformer():
     assert wsseg.WeakSegmenter(["green"], Colours(), method={"freeze_backbone": False}).method.seeds == "cam"
 
 
-@pytest.mark.parametrize("seeds", ["cam", "ensemble"])
-def test_each_batch_shows_a_labelled_image_unless_the_seeds_learn_from_them(root, seeds):
-    data, shown = data_of(root, train_masks=root / "few"), []
+def test_a_student_gets_labelled_images_in_each_batch_and_switches_to_its_average(root):
+    data, shown, logged = data_of(root, train_masks=root / "few"), [], {}
 
-    def watch(_trainer, _module, batch, _number):
+    def watch(_trainer, module, _outputs, batch, _number):
         shown.append([data.train_records[index].has_labels for index in batch["index"]])
+        logged.update(module.metrics.latest)
 
-    callback = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_start=watch)
-    module = fit(data, 6, [callback], seeds=seeds)
-    assert ("loss_labels" in module.losses) == (seeds == "cam")  # In a rare batch, it would upset the head.
-    if seeds == "cam":
-        assert [batch[0] for batch in shown] == [True] * 6
-    else:
-        assert np.sum(shown) == 3  # each once in the epoch
+    module = fit(
+        data,
+        120,
+        [lightning.pytorch.callbacks.LambdaCallback(on_train_batch_end=watch)],
+        method={"teach_start": 0.6},
+    )
+    assert np.sum(shown[:6]) == 3 and np.all(np.array(shown)[72:, :2])
+    assert logged["switch/share"] > 0.5 and logged["loss_labels"] > 0
+    assert covered_share(module, data, GREEN) > 0.8 and covered_share(module, data, RED) < 0.1
 
 
 @pytest.mark.parametrize(("kind", "repeats"), [("points", 1), ("boxes", 4)])
@@ -229,7 +222,7 @@ def test_a_box_keeps_its_area_on_coarse_pixels_and_a_thin_one_does_not_vanish():
                 [torch.ones(count, 1, 1), starts, starts + torch.tensor([height, width]) / side], dim=2
             ),
             "true_mask": torch.full((count, side, side), 255, dtype=torch.uint8),
-            "is_boxed": torch.ones(count, dtype=torch.bool),
+            "has_boxes": torch.ones(count, dtype=torch.bool),
         }
         return (known_pixels(inputs, crop, side) == IGNORE).sum(dim=(1, 2, 3)).float()
 
@@ -237,9 +230,46 @@ def test_a_box_keeps_its_area_on_coarse_pixels_and_a_thin_one_does_not_vanish():
     assert areas(0.1, 4).min() == 4
 
 
-def test_what_the_seeds_measured_outlasts_a_resume_in_the_last_phase(root, tmp_path):
-    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=4)
-    arguments = {"method": {"teach_start": 0.5}, "inference": {"min_tag_probability": 0.3}}
-    whole = fit(data_of(root), 6, [saver], **arguments).predictor().settings
-    resumed = fit(data_of(root), 6, ckpt_path=tmp_path / "step=4.ckpt", **arguments).predictor().settings
-    assert resumed == whole and whole.min_region > 0 and whole.min_tag_probability == 0.3
+def test_labels_turn_with_their_image():
+    draws = torch.rand(64, 16, generator=torch.Generator().manual_seed(0))
+    crop = Crop.mirror(torch.ones(64, 2), draws[:, 0] < 0.5).turned(draws[:, 1:3], 0.5)
+    image = torch.zeros(64, 1, 16, 16, dtype=torch.uint8)
+    image[..., 2:4, 8:14] = 255
+    inputs = {"tags": torch.ones(64, 1), "true_boxes": torch.tensor([[[16, 2, 8, 4, 14]]] * 64) / 16}
+    boxed = inputs | {"true_mask": torch.full_like(image[:, 0], 255), "has_boxes": torch.ones(64) > 0}
+
+    shown = crop.images(image, 16) > 0.5
+
+    assert len(shown.unique(dim=0)) == 8
+    assert torch.equal(known_pixels(boxed, crop, 16) == IGNORE, shown)
+    assert torch.equal(known_pixels(boxed | {"true_mask": image[:, 0] // 255}, crop, 16) == 1, shown)
+
+
+@pytest.mark.parametrize("stop", [2, 4, 6, 8])
+def test_a_student_resumes_exactly_and_tunes_only_the_later_blocks(tmp_path, stop):
+    def train(**keys):
+        data = fits.shapes()
+        method = {"teach_start": 0.4, "switch_tau": 0.01, "frozen_share": 0.85}
+        module = fits.segmenter(
+            data.classes, "dinov2_small", model=fits.TINY_VIT, crop_size=28, method=method
+        )
+        first = copy.deepcopy(module.network.backbone.state_dict())
+        callbacks = [
+            lightning.pytorch.callbacks.ModelCheckpoint(
+                tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1
+            )
+        ]
+        fits.trainer(max_steps=10, limit_val_batches=0, callbacks=callbacks * (not keys)).fit(
+            module, data, **keys
+        )
+        return module, {
+            name
+            for name, value in module.network.backbone.state_dict().items()
+            if not value.equal(first[name])
+        }
+
+    (whole, tuned), (resumed, _) = train(), train(ckpt_path=tmp_path / f"step={stop}.ckpt")
+
+    fits.assert_same_weights(whole, resumed)
+    assert resumed.findings == whole.findings != {}
+    assert "encoder.layer.1.mlp.fc2.weight" in tuned and "encoder.layer.0.norm1.weight" not in tuned

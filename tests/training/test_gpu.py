@@ -24,12 +24,13 @@ from tests.training import fits
 from wsseg.cli import evaluate
 from wsseg.cli.train import main
 from wsseg.nn import InPlaceABNSync, convert_sync_abn
-from wsseg.training import datamodule, feed
+from wsseg.training import datamodule
+from wsseg.training.cache import FeatureCache
+from wsseg.training.preparer import BatchPreparer
 from wsseg.training.run import hardware
 from wsseg.training.run import ranks as run_module
 from wsseg.training.run.callbacks import FiniteGuard
 from wsseg.training.run.ranks import run_on_local_ranks
-from wsseg.training.sources import Sources
 
 pytestmark = pytest.mark.gpu
 
@@ -40,6 +41,7 @@ VARIANTS = {
     "margin-topk": ["method.tag_loss=margin", "model.pooling=topk"],
     "vit": [*TINY_VIT, "method=dinov2"],
     "ensemble": [*TINY_VIT, "method=ensemble"],
+    "student": [*TINY_VIT, "method=ensemble", "method.teach_start=0.3", "method.switch_start=0.6"],
     "tile": ["data.tile=24"],
 }
 
@@ -73,9 +75,9 @@ def watched_steps(monkeypatch):
 
     monkeypatch.setattr(FiniteGuard, "on_train_start", lambda *_: torch.cuda.set_sync_debug_mode("error"))
     monkeypatch.setattr(FiniteGuard, "on_train_batch_end", end_step)
-    monkeypatch.setattr(feed.Feed, "__init__", unwatched(feed.Feed.__init__))
-    monkeypatch.setattr(Sources, "_fill", unwatched(Sources._fill))
-    monkeypatch.setattr(feed, "fit_seeds", unwatched(feed.fit_seeds))
+    monkeypatch.setattr(BatchPreparer, "__init__", unwatched(BatchPreparer.__init__))
+    monkeypatch.setattr(FeatureCache, "hold", unwatched(FeatureCache.hold))
+    monkeypatch.setattr(BatchPreparer, "fit_parts", unwatched(BatchPreparer.fit_parts))
     yield steps
     torch.cuda.set_sync_debug_mode("default")
 
@@ -87,7 +89,7 @@ def watched_steps(monkeypatch):
             pytest.param([*options, f"data.cache={cache}"], id=f"{name}-cache-{cache}")
             for name, options in {**VARIANTS, "taught": ["teacher={}"]}.items()
             for cache in ("true", "false")
-            if (name, cache) != ("ensemble", "false")  # Making those seeds counts each batch's tags.
+            if cache == "true" or name in ("cam", "cpg", "vit")  # Seeds and labels count each batch's tags.
         ),
         pytest.param(["data.num_workers=2"], id="workers"),
         pytest.param(["trainer.precision=16-mixed"], id="fp16"),

@@ -1,7 +1,6 @@
-"""Backbones, seeds, refiners and losses of the user's own; `init=`; keys that do nothing."""
+"""Backbones, seeds, refiners and losses of the user's own; `init=`."""
 
 import dataclasses
-import warnings
 
 import pytest
 import torch
@@ -10,8 +9,8 @@ from torch import nn
 
 import wsseg
 from tests.training.fits import ALL_PHASES, TINY_VIT, assert_same_weights, fit, loader, segmenter, shapes
+from tests.training.tape import Tape, use_tapes
 from wsseg.method import CamSeeds, ColourRefinement, RandomWalk
-from wsseg.training.replay import Watch
 
 SEEDS_THROUGHOUT = {"mask_start": 0.0, "switch_start": None, "teach_start": None}
 
@@ -133,8 +132,8 @@ def test_init_matches_classes_by_name_and_adds_or_drops_them():
     (masks, _), (before, _) = second.eval()(images), first.eval()(images)
     torch.testing.assert_close(masks[:, 1], before[:, 1])
     rows = [module.network.tag_head.classifier.weight[1] for module in (first, second)]
-    assert torch.equal(*rows) and second.crop_size == 32
-    with pytest.raises(ValueError, match="holds a resnet_tiny"):
+    assert torch.equal(*rows) and second.config["data"]["crop_size"] == 32
+    with pytest.raises(ValueError, match="model.name=resnet_tiny"):
         wsseg.WeakSegmenter(["a"], "resnet18", init=path)
     with pytest.raises(ValueError, match="start from it with init="):
         segmenter(["new", "b"], teacher=path)
@@ -149,23 +148,35 @@ def test_a_rate_of_zero_freezes_a_pupils_backbone_and_its_statistics():
     torch.testing.assert_close(pupil.network.backbone.state_dict(), before, rtol=0, atol=0)
 
 
-def idle_keys(**changes):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        segmenter(**changes)
-    return [str(one.message).split()[0] for one in caught if "has no effect" in str(one.message)]
+def test_a_key_that_does_nothing_draws_a_warning():
+    with pytest.warns(UserWarning, match="method.cpg_classes has no effect"):
+        fit(segmenter(method={"cpg_classes": 3}), loader(), max_steps=1)
 
 
-def test_keys_that_do_nothing_draw_a_warning_only_when_they_are_set():
-    vit = {"backbone": "dinov2_small", "model": TINY_VIT}
-    keys = {"backbone_lr": 1e-3, "colour_jitter": 0.5, "flip": False, "zoom": [1, 2]}
-    as_a_config = dataclasses.replace(segmenter(**vit, method="dinov2").method, **keys)
+def test_parts_are_fitted_in_order_and_what_they_find_is_saved():
+    class Seeds(CamSeeds):
+        def fit(self, data):
+            [step] = data.steps(torch.tensor([2, 0]))
+            assert torch.equal(step.tags, data.tags[[2, 0]]) and step.mask_logits is None
+            return {"images": len(data.tags)}
 
-    for method in ({**keys, "mirror_below": 0}, as_a_config):
-        assert idle_keys(**vit, method=method) == [f"method.{key}" for key in keys]
-    assert idle_keys(**vit, method=None) == idle_keys(**vit, method={**keys, "freeze_backbone": False}) == []
-    assert idle_keys(method=keys) == idle_keys(method="resnet") == []
-    assert idle_keys(method={"cpg_classes": 3}) == ["method.cpg_classes"]
+        def forward(self, step):
+            return top_half(step)
+
+    class Refiner(nn.Module):
+        def fit(self, data):
+            step = next(data.steps(data.tags.amax(dim=1).nonzero()[:, 0]))
+            return {"share": round(float(data.maps(step).amax(dim=1).mean()), 3)}
+
+        def forward(self, step, maps):
+            return maps
+
+    data = shapes()
+    path = saved(segmenter(data.classes, seeds=Seeds(), refiners=[Refiner()]), data, max_steps=2)
+
+    description = torch.load(path)["wsseg"]
+    assert description["findings"] == {"seeds": {"images": 10}, "refiners": {"Refiner": {"share": 0.5}}}
+    assert description["config"]["method"]["seeds"]["_target_"].endswith(".Seeds")
 
 
 class Declared(CamSeeds):
@@ -176,11 +187,19 @@ class Undeclared(CamSeeds):
     pass
 
 
+def replays(monkeypatch, callbacks=(), steps=3, **changes):
+    use_tapes(monkeypatch)
+    data = shapes()
+    module = segmenter(data.classes, **{"method": SEEDS_THROUGHOUT, **changes})
+    fit(module, data, max_steps=steps, accumulate_grad_batches=2, callbacks=list(callbacks))
+    return Tape.replays
+
+
 @pytest.mark.parametrize(
     ("changes", "is_safe"),
     [
         ({}, True),
-        ({"backbone": "resnet50", "seeds": "cpg"}, True),
+        ({"seeds": "cpg"}, True),
         ({"backbone": "dinov2_small", "model": TINY_VIT}, True),
         ({"seeds": Declared()}, True),
         ({"seeds": Undeclared()}, False),
@@ -189,47 +208,36 @@ class Undeclared(CamSeeds):
         ({"backbone": own_backbone()}, False),
     ],
 )
-def test_only_declared_parts_may_be_replayed(changes, is_safe):
-    assert Watch(segmenter(**changes)).is_safe == is_safe
+def test_only_declared_parts_are_replayed(monkeypatch, changes, is_safe):
+    assert replays(monkeypatch, **changes) == 5 * is_safe
 
 
-def test_a_change_from_python_ends_a_recording():
-    module = segmenter()
-    watch = Watch(module)
+@pytest.mark.parametrize(
+    ("change", "count"),
+    [
+        (lambda module: None, 5),
+        (lambda module: setattr(module.refiners[1], "iterations", 5), 4),
+        (lambda module: setattr(module, "method", dataclasses.replace(module.method, high=0.9)), 4),
+        (lambda module: module.network.tag_head.requires_grad_(False), 4),
+        (lambda module: module.network.mask_head.eval(), 4),
+        (lambda module: setattr(module, "seeds", Declared()), 4),
+        (lambda module: module.network.tag_head.register_forward_hook(lambda *_: None), 2),
+    ],
+)
+def test_a_change_from_python_ends_a_recording(monkeypatch, change, count):
+    def before_the_fourth(_trainer, module, _batch, number):
+        return number == 3 and change(module)
 
-    for change in (
-        lambda: setattr(module.refiners[0], "iterations", 5),
-        lambda: setattr(module, "method", dataclasses.replace(module.method, high=0.9)),
-        lambda: module.network.tag_head.requires_grad_(False),
-        lambda: module.network.mask_head.eval(),
-        lambda: setattr(module, "seeds", Declared()),
-        lambda: module.network.tag_head.register_forward_hook(print),
-    ):
-        assert watch.is_safe and not watch.has_changed()
-        change()
-        assert watch.has_changed()
-    assert not watch.is_safe
-
-
-def test_ordinary_steps_change_nothing_that_would_end_a_recording():
-    data, watches, changes = shapes(), [], []
-
-    def look(trainer, module, _loss):
-        watches[:] = watches or [Watch(module)]
-        if watches[0].has_changed():
-            changes.append(trainer.global_step)
-
-    module = segmenter(data.classes, seeds="cpg")
-    fit(module, data, max_steps=20, limit_val_batches=1, callbacks=[LambdaCallback(on_before_backward=look)])
-
-    assert changes == sorted(module.schedule.changes - {0})
+    assert replays(monkeypatch, [LambdaCallback(on_train_batch_start=before_the_fourth)]) == count
 
 
 @pytest.mark.gpu
 def test_on_a_gpu_an_undeclared_part_runs_at_every_step_and_a_change_is_followed():
     def train(cuda_graph, **parts):
         def anneal(trainer, module, *_):
-            module.losses["loss_kl"].weight = 1.0 if trainer.global_step < 4 else 0.1
+            module.method = dataclasses.replace(
+                module.method, kl_weight=1.0 if trainer.global_step < 4 else 0.1
+            )
 
         data = shapes()
         module = segmenter(data.classes, method=SEEDS_THROUGHOUT, cuda_graph=cuda_graph, **parts)
@@ -252,6 +260,5 @@ def test_the_switchs_copy_shares_a_frozen_backbone_and_nothing_that_learns():
     assert frozen.snapshot.backbone is frozen.network.backbone
     assert learning.snapshot.backbone is not learning.network.backbone
     for module in (frozen, learning):
-        assert module.snapshot.spec is module.network.spec
         assert all(each.requires_grad for each in module.network.mask_head.parameters())
         assert not any(each.requires_grad for each in module.snapshot.parameters())

@@ -66,8 +66,11 @@ def test_its_config_runs_again_with_every_value_kept(name):
     saved, again = (
         yaml.safe_load((run / "config.yaml").read_bytes()) for run in (SAMPLES / name, Path("again"))
     )
+    assert saved["model"].pop("vit", {}).items() <= (again["model"]["vit"] or {}).items()
     for group in ("data", "model", "method", "trainer", "inference"):
-        assert saved[group].items() <= again[group].items()
+        assert {key: value for key, value in saved[group].items() if value is not None}.items() <= again[
+            group
+        ].items()
     assert checkpoint("again")["global_step"] == 12
     if name == "resnet":  # A transformer's random weights came from a library, and are drawn otherwise now.
         assert_ends_as_the_release_did(wsseg.load("again").network, name, share=0.3)

@@ -26,6 +26,7 @@ from tests.training.fits import (
     trainer,
 )
 from wsseg.evaluation.scoring import evaluate
+from wsseg.models.canvas import letterbox
 
 
 @pytest.mark.parametrize("steps", [2, 7], ids=["shorter than an epoch", "ends in mid-epoch"])
@@ -78,7 +79,9 @@ def test_a_plain_loader_of_any_shape_trains_validates_and_predicts(vit):
 
     assert module.schedule.end == fitted.global_step == 8
     assert not torch.equal(before, module.network.mask_head.classifier.weight)
-    assert set(with_masks) == {"val/miou", "val/tag_map"} and set(without) == {"val/tag_map"}
+    assert set(with_masks) == {"val/miou", "val/foreground_miou", "val/tag_map"} and set(without) == {
+        "val/tag_map"
+    }
     loaded = wsseg.load("plain.ckpt")
     for found, sample in zip([one for batch in batches for one in batch], samples(), strict=True):
         assert found.mask.shape == (21, 37)
@@ -128,20 +131,23 @@ def test_validation_caches_and_workers_change_no_weight():
     assert_same_weights(plain, other)
 
 
-def test_a_stop_request_gives_up_filling_a_cache():
-    data, filled = shapes(cache=True), []
+def test_a_stop_request_gives_up_filling_a_cache(monkeypatch):
+    data, filled, read = shapes(cache=True, num_train=200), [], []
+    monkeypatch.setattr(
+        "wsseg.training.batches.letterbox", lambda *image: read.append(0) or letterbox(*image)
+    )
 
     def stop(trainer, _module):
         trainer.should_stop = True
 
     def look(_trainer, module):
-        filled.append(module.feed.sources.has_images)
+        filled.append(len(read))
 
     fitted = fit(
         segmenter(data.classes), data, callbacks=[LambdaCallback(on_train_start=stop, on_train_end=look)]
     )
 
-    assert filled == [False] and fitted.global_step == 0
+    assert filled == [16] and fitted.global_step == 0
 
 
 @pytest.mark.parametrize(
@@ -209,15 +215,21 @@ def test_ddp_needs_no_flag_leaves_an_idle_head_alone_and_counts_each_image_once(
         assert alone == pytest.approx({key: float(first["scores"][key]) for key in alone})
 
 
-LEFT_OPEN = """
-from tests.training.fits import *
-from wsseg.training.batches import Batches
-from wsseg.training.workers import load_batches
+@pytest.mark.parametrize("vit", [False, True])
+def test_true_half_precision_trains_and_tests(vit):
+    data, method = shapes(), {"teach_start": 0.5}
+    module = (
+        segmenter(data.classes, "dinov2_small", model=TINY_VIT, method=method)
+        if vit
+        else segmenter(data.classes)
+    )
+    before = module.network.mask_head.classifier.weight.bfloat16()
 
-stream = load_batches(Batches(shapes().train_records, 2, 16, 4, seed=0), range(99), num_workers=1, pin=False)
-next(stream)
-"""
+    fitted = fit(module, data, precision="bf16-true")
+    [scores] = fitted.test(module, data, verbose=False)
+    fitted.save_checkpoint("half.ckpt")
 
-
-def test_a_program_ends_though_a_loader_is_left_open():
-    run_program(LEFT_OPEN)
+    after = module.network.mask_head.classifier.weight
+    assert after.dtype == torch.bfloat16 and after.isfinite().all() and not torch.equal(before, after)
+    own = evaluate(wsseg.load("half.ckpt"), data.val_records).as_dict()
+    assert scores["test/miou"] == pytest.approx(own["miou"], abs=2)

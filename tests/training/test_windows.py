@@ -9,7 +9,7 @@ from PIL import Image
 import wsseg
 from tests.training.fits import TINY_VIT, assert_same_weights, fit, segmenter, shapes, trainer
 from tests.training.mosaics import write_mosaics
-from wsseg.data.records import FileRecord
+from wsseg.data import FileRecord
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def data_of(root, **changes):
 
 class Windows(L.Callback):
     def on_train_start(self, trainer, module):
-        self.records = trainer.datamodule.train_records
+        self.records = trainer.datamodule.loader.records
 
 
 def windows_of(data, **changes):
@@ -108,7 +108,7 @@ def test_an_image_is_decoded_once_for_the_search_and_once_for_the_cache(mosaics,
 @pytest.mark.parametrize("background", [True, False])
 def test_every_tag_keeps_a_window_and_no_window_gains_one(count, background):
     data = shapes(tile=20, background=background)
-    data._train_images = images = [record for record in data.train_records if record.tags][:count]
+    data.train_records = images = [record for record in data.train_records if record.tags][:count]
     windows = windows_of(data)
     for image in images:
         assert {tag for window in windows if window.name == image.name for tag in window.tags} == {

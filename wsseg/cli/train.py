@@ -102,6 +102,7 @@ def _train(job: Job[TrainSettings]) -> tuple[Path, float | None, Values]:
     data, saved = _load_libraries_and_data(config, resumed.checkpoint)
 
     from wsseg.training.datamodule import TaggedDataModule
+    from wsseg.training.labels import label_kinds
     from wsseg.training.run import ranks
     from wsseg.training.run.hardware import choose_hardware
     from wsseg.training.run.launch import Plan
@@ -121,7 +122,7 @@ def _train(job: Job[TrainSettings]) -> tuple[Path, float | None, Values]:
     facts = Facts(
         on_gpu=hardware.on_gpu,
         num_images=len(records),
-        has_labels=any(record.has_labels for record in records),
+        labels=label_kinds(records),
         background=data.images.background,
     )
     notices = []

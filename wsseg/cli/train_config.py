@@ -14,9 +14,8 @@ from wsseg.cli.parts import build_part, named_parts, noting_faulty_parts
 from wsseg.cli.schema import Schema, assign, remove, require_path, select
 from wsseg.config.command import Values, merged
 from wsseg.config.migrations import upgraded
-from wsseg.config.model import PRETRAINED
 from wsseg.config.presets import BACKBONES
-from wsseg.config.resolve import Facts, model_name, resolve
+from wsseg.config.resolve import Facts, given_weights, model_name, resolve
 from wsseg.config.run import LAUNCH_KEYS, TrainSettings, with_defaults
 from wsseg.training.run.folder import Resumed, RunFolder, find_resumed
 
@@ -74,13 +73,15 @@ def resolved(config: Values, facts: Facts, is_new: bool = True) -> Values:
     config = with_defaults(config)
     config["data"]["background"] = facts.background
     if config["init"] and is_new:
-        facts = replace(facts, init=_initial_settings(config["init"]))
+        from wsseg.checkpoint import read_checkpoint
+
+        facts = replace(facts, init=read_checkpoint(config["init"], lazily=True)["wsseg"])
     if (name := model_name(config, facts)) not in BACKBONES:
-        from wsseg.models.defaults import backbone_family
+        from wsseg.models.spec import backbone_family
 
         with noting_faulty_parts(config):
             backbone = build_part(config, "model.backbone")
-        weights = (facts.init.get("model", {}) | config["model"]).get("weights", PRETRAINED)
+        weights = given_weights(config, facts)
         family = backbone_family(name, weights) if backbone is None else backbone_family(backbone)
         facts = replace(facts, family=family)
     return resolve(config, facts)
@@ -98,14 +99,6 @@ def preview(given: Values) -> Values:
     for key in ("trainer.max_steps", "data.background", "inference.background"):
         assign(shown, key, select(with_defaults(config), key))
     return shown
-
-
-def _initial_settings(init: str) -> Values:
-    from wsseg.checkpoint import read_checkpoint
-
-    saved = read_checkpoint(init, lazily=True)["wsseg"]
-    model = saved["network"] | {"weights": select(saved, "config.model.weights")}
-    return {"model": model, "data": {"crop_size": select(saved, "config.data.crop_size")}}
 
 
 def _saved_config(resumed: Resumed) -> Values:

@@ -123,7 +123,7 @@ class _Mismatch(Exception):
 
 def _converted(value: Any, kind: Any) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    is_number = isinstance(value, Real) and not isinstance(value, bool) and -math.inf < value < math.inf  # type: ignore[operator]
+    is_number = isinstance(value, Real) and not isinstance(value, bool) and _is_finite(value)
     if origin is Annotated:
         value = _converted(value, arguments[0])
         if (len(value) if isinstance(value, Sequence) else value) in arguments[1]:
@@ -153,6 +153,13 @@ def _converted(value: Any, kind: Any) -> Any:
     elif issubclass(kind, Settings) and isinstance(value, Mapping):
         return kind.from_dict(value)
     raise _Mismatch
+
+
+def _is_finite(value: Real) -> bool:
+    try:
+        return math.isfinite(value)
+    except OverflowError:  # a whole number beyond any float
+        return False
 
 
 def _described(kind: Any) -> str:

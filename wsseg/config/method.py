@@ -26,10 +26,15 @@ class MethodSettings(Settings):
     """Mirror images at random. Turn it off where left and right differ."""
     mirror_below: Count = 2000
     """In a set of fewer images, frozen features are kept for mirror images too, at twice the memory."""
-    zoom: Annotated[tuple[Positive, ...], Range(2, 2)] = (0.75, 1.6)
+    zoom: Annotated[tuple[Positive, ...], Range(2, 2)] = (0.8, 1.35)
     """The least and the most magnification of a random crop. Frozen features are of whole images."""
+    turn_share: Fraction = 0.5
+    """With `flip`, the share of crops that are also turned by a quarter or a half."""
     colour_jitter: Fraction = 0.3
     """How far a crop's saturation, contrast and brightness may change."""
+
+    repeat_rare_tags: bool | Auto = "auto"
+    """Show an image more often, the more the untagged images outnumber those of its rarest tag."""
 
     # The tag head
     tag_loss: Literal["bce", "margin"] = "bce"
@@ -40,6 +45,8 @@ class MethodSettings(Settings):
     """That part. Lower it if objects fill your images."""
     background_border_bias: NonNegative = 3.0
     """Logits by which that choice prefers an image's border to its centre."""
+    tags_tune_backbone: bool = False
+    """Whether the tag head's losses reach the backbone. If not, only the masks tune it."""
 
     # Seeds and refiners
     seeds: SeedsName | Target = "ensemble"
@@ -68,16 +75,23 @@ class MethodSettings(Settings):
     """How many such copies are taken, evenly spaced."""
     teach_scales: Annotated[tuple[Positive, ...], Range(1)] = (1.0,)
     """Sizes at which that copy sees each image, as factors of the canvas; for `teacher=`, of its `size`."""
-    teach_refine_iterations: Count = 10
+    teach_refine_iterations: Count = 2
     """Steps of colour refinement on its labels."""
     freeze_backbone: bool = True
     """Until `teach_start`; with `teacher=`, for the whole run."""
+    frozen_share: Fraction = 0.5
+    """The share of the backbone's weights, from its input on, that stay frozen after that."""
 
     # The switch
     switch_start: Fraction | None | Auto = "auto"
-    """From this share of the run on, the network's own maps replace pseudo-labels. null: never."""
+    """From this share of the run on, the network's own maps replace pseudo-labels: before `teach_start`
+    those of a frozen copy, and if this is later, those of its moving average. null: never."""
     switch_rounds: PositiveCount = 2
-    """How many frozen copies give those maps before `teach_start`, evenly spaced."""
+    """How many frozen copies give those maps, evenly spaced."""
+    average_rate: Fraction = 0.05
+    """How far the moving average goes towards the network in each step."""
+    average_weight: Fraction = 0.67
+    """Its share of a switched map. The first pseudo-label has the rest, which keeps masks from drifting."""
     switch_tau: Fraction = 0.7
     """A class switches in an image only if the network gives it this probability there."""
     switch_min_loss: NonNegative | None = None
@@ -90,8 +104,12 @@ class MethodSettings(Settings):
     """Of softmax cross-entropy."""
     dice_weight: NonNegative = 1.0
     """Of the Dice loss."""
-    label_weight: NonNegative = 0.0
+    label_weight: NonNegative | Auto = "auto"
     """Of a loss on `data.train_masks`, `train_boxes` and `train_points` alone."""
+    label_start: Fraction | Auto = "auto"
+    """The share of the run after which that loss counts."""
+    label_share: Annotated[float, Range(0, 0.5)] = 0.25
+    """From then on, the least share of each batch that has such labels."""
     extra_losses: dict[str, Target] | None = None
     """Further losses by name, each given by `_target_`. They are added and logged."""
 
@@ -100,12 +118,16 @@ class MethodSettings(Settings):
     """AdamW's rate for the tag head. Each rate warms up from its part's first step, and decays to 0."""
     mask_lr: NonNegative = 6e-3
     """For the mask head, and for the weights of your own parts."""
-    backbone_lr: NonNegative = 1e-5
+    backbone_lr: NonNegative = 3e-5
     """For the backbone."""
+    restart_lr: Fraction | None = 0.25
+    """Rates reach 0 at `teach_start`, and start again at this share. null: one decay over the whole run."""
     weight_decay: NonNegative = 0.05
     """Of the mask head and the backbone."""
     tag_weight_decay: NonNegative = 3.0
     """Of the tag head. A large one keeps CAMs on frozen features from shrinking as a run gets longer."""
+    cpu_bfloat16: bool = True
+    """On a CPU that has bfloat16 in hardware, train the mask head in it, at nearly twice the speed."""
     feature_dropout: Annotated[float, Range(0, 0.99)] = 0.5
     """The share of feature channels that a step hides from the mask head, lest it learn them by heart."""
 

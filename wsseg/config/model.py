@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
-from wsseg.config.fields import Auto, Range, Settings
+from wsseg.config.fields import Auto, Fraction, Range, Settings
 from wsseg.config.method import Target
 
 CUSTOM = "custom"
@@ -38,6 +38,8 @@ class ModelSettings(Settings):
     """The mask head's width, a multiple of 8."""
     smoothing_steps: Annotated[int, Range(0, 64)] | Auto = "auto"
     """Random-walk steps on the mask head's maps, at test time and as a teacher."""
+    smoothing_area: Fraction | Auto = "auto"
+    """Smoothing dissolves small things, so it sets in for maps that cover about this share of an image."""
     compile: bool = False
     """Run the backbone and the mask head through `torch.compile`."""
 

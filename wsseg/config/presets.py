@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from wsseg.config.model import Family
+from wsseg.config.model import CUSTOM, Family
 
 # Our own backbones: each one's family and published weights.
 BACKBONES: dict[str, tuple[Family, str | None]] = {
@@ -13,6 +13,12 @@ BACKBONES: dict[str, tuple[Family, str | None]] = {
     "resnet101": ("resnet", "timm/resnet101.a1_in1k"),
     "resnet_tiny": ("scratch", None),
 }
+
+
+def published_weights(name: str) -> str | None:
+    """What "pretrained" stands for. timm's names are those of the hub, and a user's module brings its own."""
+    return BACKBONES[name][1] if name in BACKBONES else None if name == CUSTOM else name
+
 
 MODELS: dict[Family, dict[str, Any]] = {
     "dinov2": {"stride": 16, "pooling": "topk", "top_percent": 2, "head_channels": 256, "smoothing_steps": 2},
@@ -30,6 +36,15 @@ MODELS: dict[Family, dict[str, Any]] = {
 CAM_METHOD: dict[str, Any] = {
     "seeds": "cam",
     "refiners": ["walk", "colour"],
+    "turn_share": 0.0,
+    "repeat_rare_tags": False,
+    "tags_tune_backbone": True,
+    "teach_refine_iterations": 10,
+    "frozen_share": 0.0,
+    "restart_lr": None,
+    "cpu_bfloat16": False,
+    "label_start": 0.0,
+    "label_share": 0.125,
     "stretch": False,
     "mirror_below": 0,
     "background_share": 0.2,
@@ -59,6 +74,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "ensemble": {},
     # Heads on a transformer's frozen features.
     "dinov2": CAM_METHOD | {
+        "zoom": [0.75, 1.6],
         "mask_start": 0.35,
         "switch_start": 0.6,
         "teach_start": None,
@@ -66,6 +82,7 @@ METHODS: dict[str, dict[str, Any]] = {
         "low": 0.45,
         "kl_weight": 1.0,
         "cross_entropy_weight": 0.5,
+        "backbone_lr": 1e-5,
         "tag_weight_decay": 5.0,
     },
     # A pretrained CNN, fine-tuned throughout. Its crops must show most of an image, or tags would mislead.
@@ -124,8 +141,8 @@ BUDGETS = {
 
 # Test-time settings, by the same key. A view at the training size keeps patterns that others would lose.
 INFERENCE: dict[str, dict[str, Any]] = {
-    "ensemble": {"scales": [0.8, 1.0], "refine_iterations": 3},
-    "dinov2": {"refine_iterations": 5, "min_tag_probability": 0.1},
-    "resnet": {"threshold": 0.4, "min_tag_probability": 0.2},
-    "scratch": {"min_tag_probability": 0.1},
+    "ensemble": {"scales": [0.8, 1.0], "refine_iterations": 1, "threshold": 0.4, "min_region": 0.0002},
+    "dinov2": {"refine_iterations": 5},
+    "resnet": {"threshold": 0.4},
+    "scratch": {},
 }

@@ -1,18 +1,18 @@
 """From what the user set to every setting of a run. Each rule has its reason beside it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from wsseg.config.inference import InferenceSettings
 from wsseg.config.method import MethodSettings
 from wsseg.config.model import CUSTOM, PRETRAINED, Family, ModelSettings
-from wsseg.config.presets import BACKBONES, BUDGETS, INFERENCE, METHODS, MODELS, Budget
+from wsseg.config.presets import BACKBONES, BUDGETS, INFERENCE, METHODS, MODELS, Budget, published_weights
 
 Config = Mapping[str, Any]
 
 # For these keys, null is a value. For all others it leaves the choice open, as "auto" does.
-_NULLABLE = {"weights", "switch_start", "switch_min_loss", "teach_start"}
+_NULLABLE = {"weights", "switch_start", "switch_min_loss", "teach_start", "restart_lr"}
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,9 @@ class Facts:
     on_gpu: bool
     family: Family | None = None  # of a backbone that is not one of ours
     num_images: int = 0  # for training
-    has_labels: bool = False  # masks, boxes or points to learn from
+    labels: Collection[str] = ()  # what some of them have besides tags: "masks", "boxes", "points"
     background: bool = True
-    init: Config = field(default_factory=dict)  # the "model" and "data" settings of the checkpoint `init`
+    init: Config = field(default_factory=dict)  # the entry "wsseg" of the checkpoint `init`
 
 
 def resolve(config: Config, facts: Facts) -> dict[str, Any]:
@@ -44,22 +44,22 @@ def resolve(config: Config, facts: Facts) -> dict[str, Any]:
     budget = BUDGETS[kind, facts.on_gpu]
 
     # A network goes on at the size at which it has learnt.
-    crop_size = _set_in(facts.init, "data").get("crop_size", budget.crop_size)
+    crop_size = _set_in(facts.init.get("config", {}), "data").get("crop_size", budget.crop_size)
     sizes = {"crop_size": crop_size, "batch_size": budget.batch_size} | _set_in(config, "data")
-    steps = {"max_steps": _steps(budget, facts.num_images, sizes["batch_size"])} | _set_in(config, "trainer")
+    steps = _steps(budget, facts.num_images, sizes["batch_size"], method)
     return {
         **config,
         "data": {**config.get("data", {}), **sizes},
         "model": _model(config, name, family, method, facts).as_dict(),
         "method": method.as_dict(),
-        "trainer": {**config.get("trainer", {}), **steps},
+        "trainer": {**config.get("trainer", {}), "max_steps": steps, **_set_in(config, "trainer")},
         "inference": _inference(config, kind, sizes, method, facts).as_dict(),
     }
 
 
 def model_name(config: Config, facts: Facts) -> str:
     """The backbone of a run. If it is timm's or the user's, `resolve` needs its `Facts.family`."""
-    model = _set_in(facts.init, "model") | _set_in(config, "model")
+    model = _given_model(config, facts)
     if "backbone" in model:
         return CUSTOM
     if "name" in model:
@@ -67,6 +67,19 @@ def model_name(config: Config, facts: Facts) -> str:
     if _set_in(config, "data").get("name") == "shapes":
         return "resnet_tiny"  # Generated shapes need no download.
     return "dinov2_base" if facts.on_gpu else "dinov2_small"
+
+
+def given_weights(config: Config, facts: Facts) -> str | None:
+    return _given_model(config, facts).get("weights", PRETRAINED)
+
+
+def unread_keys(config: Config) -> list[str]:
+    """A warning for each key of a resolved method that differs from its preset, and that no part reads."""
+    method = config["method"]
+    preset = MethodSettings.from_dict(METHODS[method["name"]]).as_dict()
+    reasons = {key: reason for keys, reason in _idle_keys(config) for key in keys}
+    changed = [key for key in method if preset[key] not in ("auto", method[key])]
+    return [f"method.{key} has no effect, because {reasons[key]}." for key in changed if key in reasons]
 
 
 def _set_in(config: Config, group: str) -> dict[str, Any]:
@@ -77,16 +90,27 @@ def _set_in(config: Config, group: str) -> dict[str, Any]:
     }
 
 
+def _given_model(config: Config, facts: Facts) -> dict[str, Any]:
+    """The user's keys, over those of the network that the run starts from."""
+    start = {key: value for key, value in facts.init.get("network", {}).items() if key != "normalisation"}
+    if facts.init:
+        start["weights"] = facts.init["config"].get("model", {}).get("weights")
+    return start | _set_in(config, "model")
+
+
 def _model(config: Config, name: str, family: Family, method: MethodSettings, facts: Facts) -> ModelSettings:
-    chosen = MODELS[family] | {"norm": "abn", "layers": None}
+    chosen = MODELS[family] | {"norm": "abn", "layers": None, "smoothing_area": 0.0}
     if name == CUSTOM or name.startswith("dinov2"):
         chosen["stride"] = None  # Only a CNN of ours or timm's can dilate.
-    if name.startswith("dinov2") and method.name == "ensemble" and not facts.init:
-        chosen["layers"] = "middle"  # Early blocks hold texture.
-    given = _set_in(facts.init, "model") | _set_in(config, "model") | {"name": name}
-    if given.get("weights", PRETRAINED) == PRETRAINED:
-        # A user's module keeps the weights that it comes with.
-        given["weights"] = BACKBONES[name][1] if name in BACKBONES else None if name == CUSTOM else name
+    if method.name == "ensemble":
+        chosen |= {"smoothing_steps": 6, "smoothing_area": 0.08}  # Its things may be of any size.
+        if not facts.on_gpu:
+            chosen["norm"] = "batchnorm"  # The same function, and quicker where memory is not short.
+        if name.startswith("dinov2") and not facts.init:
+            chosen["layers"] = "middle"  # Early blocks hold texture.
+    given = _given_model(config, facts) | {"name": name}
+    if given_weights(config, facts) == PRETRAINED:
+        given["weights"] = published_weights(name)
     return ModelSettings.from_dict(chosen | given)
 
 
@@ -99,13 +123,30 @@ def _method(config: Config, family: Family, facts: Facts) -> MethodSettings:
     else:
         name = family
     name = MethodSettings.from_dict({"name": given.get("name", name)}).name
-    chosen = {"name": name, "teach_start": None, "switch_start": None} | METHODS[name] | given
-    return MethodSettings.from_dict(chosen)
+    chosen = MethodSettings.from_dict({"name": name} | METHODS[name] | given).as_dict()
+
+    # Fine-tuning pays where true masks hold the student to the task, and takes too long on a CPU.
+    if chosen["teach_start"] == "auto":
+        chosen["teach_start"] = 0.6 if facts.on_gpu and "masks" in facts.labels else None
+    student = chosen["teach_start"]
+    rules = {
+        # The student first has to get used to augmented images.
+        "switch_start": None if student is None else round(student + (1 - student) / 3, 3),
+        # A head on frozen features would only learn the few labelled images by heart.
+        "label_weight": 0.0 if student is None else 1.0,
+        "label_start": student or 0.0,
+        # Outlines make seeds tight, which leaves few pixels of small, rare things. Wide ones would mislead.
+        "repeat_rare_tags": "masks" in facts.labels or "boxes" in facts.labels,
+    }
+    return MethodSettings.from_dict(chosen | {key: rules[key] for key in rules if chosen[key] == "auto"})
 
 
-def _steps(budget: Budget, num_images: int, batch_size: int) -> int:
+def _steps(budget: Budget, num_images: int, batch_size: int, method: MethodSettings) -> int:
     steps = budget.epochs * num_images // max(1, batch_size) // 100 * 100
-    return min(max(steps, budget.least_steps), budget.most_steps)
+    steps = min(max(steps, budget.least_steps), budget.most_steps)
+    if method.name == "ensemble" and isinstance(method.teach_start, float):
+        return int(round(steps / max(method.teach_start, 0.5), -2))  # The student's steps come on top.
+    return steps
 
 
 def _inference(
@@ -121,3 +162,29 @@ def _inference(
     }
     chosen = as_trained | {"refine": True} | INFERENCE[kind]
     return InferenceSettings.from_dict(chosen | _set_in(config, "inference"))
+
+
+def _idle_keys(config: Config) -> Iterator[tuple[Collection[str], str]]:
+    method, is_taught = config["method"], bool(config.get("teacher"))
+    has_copy = method["teach_start"] is not None and not is_taught
+    parts = [method["seeds"], *method["refiners"]]
+    for key, readers in (
+        ("cpg_classes", ["cpg"]),
+        ("spread_steps", ["walk", "ensemble"]),
+        ("refine_iterations", ["colour"]),
+    ):
+        if not any(reader in parts for reader in readers):
+            yield [key], f"neither method.seeds nor method.refiners names {' or '.join(readers)}"
+    if method["freeze_backbone"] and not has_copy:
+        crops = (
+            [] if config["model"]["name"].startswith("resnet") else ["zoom", "turn_share", "colour_jitter"]
+        )
+        yield ["backbone_lr", "frozen_share", *crops], "the backbone stays frozen: see method.teach_start"
+    if not (has_copy or is_taught):
+        yield ["teach_rounds", "teach_scales", "teach_refine_iterations"], "method.teach_start is null"
+    if method["switch_start"] is None:
+        yield ["switch_rounds", "switch_min_loss", "average_rate", "average_weight"], "nothing switches"
+    if is_taught:
+        of_seeds = ["seeds", "refiners", "cpg_classes", "spread_steps", "refine_iterations", "mask_start"]
+        of_copies = ["switch_start", "switch_rounds", "switch_tau", "switch_min_loss", "teach_start"]
+        yield [*of_seeds, *of_copies, "teach_rounds"], "the teacher makes all pseudo-labels"

@@ -14,7 +14,7 @@ from torch import Tensor
 from wsseg.data import Record
 from wsseg.inference.predictor import Predictor
 from wsseg.method.tag_noise import pool
-from wsseg.models.features import token_features
+from wsseg.models import Features
 from wsseg.models.store import FeatureStore
 from wsseg.workers import map_ahead
 
@@ -85,8 +85,7 @@ def _run(
         with predictor.evaluating():
             images = torch.stack(pixels).to(predictor.device, memory_format=torch.channels_last)
             if images.is_cpu and network.num_layers:  # in the form that training stores
-                tokens = store.tokens(images).permute(0, 3, 1, 2).float()
-                features = token_features(*tokens.tensor_split([-network.backbone.channels], dim=1)[::-1])
+                features = Features.from_tokens(store.tokens(images).float(), network.backbone.channels)
             else:
                 features = store.encode(images / 255)
             logits = network.segment(features, images / 255)

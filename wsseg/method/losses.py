@@ -1,89 +1,40 @@
 """The losses of the tag head and of the mask head."""
 
 import math
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from wsseg.method.settings import Method
+from wsseg.config.method import MethodSettings
+from wsseg.method.maps import IGNORE
 from wsseg.method.step import Step
-from wsseg.method.targets import IGNORE
 from wsseg.models.heads import BACKGROUND_LOGIT
 from wsseg.ops import balanced_kl, multilabel_margin_loss, reduce_back_mean, reduce_front_mean
 
+LOSS_NAMES = ("loss_tags", "loss_background", "loss_kl", "loss_cross_entropy", "loss_dice", "loss_labels")
 
-def default_losses(method: Method) -> dict[str, nn.Module]:
-    """By the names under which they are logged."""
-    losses: dict[str, nn.Module] = {"loss_tags": TagLoss(method.tag_loss)}
-    if weight := method.background_weight:
-        losses["loss_background"] = BackgroundLoss(
-            weight, method.background_share, method.background_border_bias
-        )
-    if weight := method.kl_weight:
-        losses["loss_kl"] = MaskLoss(weight, kl_loss)
-    if weight := method.cross_entropy_weight:
-        losses["loss_cross_entropy"] = MaskLoss(weight, cross_entropy_loss)
-    if weight := method.dice_weight:
-        losses["loss_dice"] = MaskLoss(weight, dice_loss)
-    if weight := method.label_weight:
-        losses["loss_labels"] = LabelLoss(weight)
+
+def step_losses(step: Step, method: MethodSettings, with_labels: bool) -> dict[str, Tensor]:
+    """The weighted losses that apply to `step`, by the names under which they are logged."""
+    losses = {"loss_tags": tag_loss(step.tag_logits, step.tags, method.tag_loss)}
+    if method.background_weight:
+        share, bias = method.background_share, method.background_border_bias
+        loss = background_loss(step.class_logits, step.tags, step.coarse_valid, share, bias)
+        losses["loss_background"] = method.background_weight * loss
+    if step.pseudo_labels is None:
+        return losses
+    for name, weight, compare in (
+        ("loss_kl", method.kl_weight, kl_loss),
+        ("loss_cross_entropy", method.cross_entropy_weight, cross_entropy_loss),
+        ("loss_dice", method.dice_weight, dice_loss),
+    ):
+        if weight:
+            losses[name] = weight * compare(step.mask_logits, step.pseudo_labels)
+    if with_labels and step.known is not None:  # They are too few to count among the pseudo-labels.
+        loss = cross_entropy_loss(step.mask_logits, step.known) + dice_loss(step.mask_logits, step.known)
+        losses["loss_labels"] = float(method.label_weight) * loss
     return losses
-
-
-class TagLoss(nn.Module):
-    replay_safe = True
-
-    def __init__(self, kind: str) -> None:
-        super().__init__()
-        self.kind = kind
-
-    def forward(self, step: Step) -> Tensor:
-        return tag_loss(step.tag_logits, step.tags, self.kind)
-
-
-class BackgroundLoss(nn.Module):
-    replay_safe = True
-
-    def __init__(self, weight: float, share: float, border_bias: float) -> None:
-        super().__init__()
-        self.weight, self.share, self.border_bias = weight, share, border_bias
-
-    def forward(self, step: Step) -> Tensor:
-        loss = background_loss(step.class_logits, step.tags, step.coarse_valid, self.share, self.border_bias)
-        return self.weight * loss
-
-
-class MaskLoss(nn.Module):
-    """Compares the mask logits with the pseudo-labels, once there are any."""
-
-    replay_safe = True
-
-    def __init__(self, weight: float, compare: Callable[[Tensor, Tensor], Tensor]) -> None:
-        super().__init__()
-        self.weight, self.compare = weight, compare
-
-    def forward(self, step: Step) -> Tensor | None:
-        if step.pseudo_labels is None:
-            return None
-        return self.weight * self.compare(step.mask_logits, step.pseudo_labels)
-
-
-class LabelLoss(nn.Module):
-    """Compares the mask logits with the user's own labels, which are too few to count among the others."""
-
-    replay_safe = True
-
-    def __init__(self, weight: float) -> None:
-        super().__init__()
-        self.weight = weight
-
-    def forward(self, step: Step) -> Tensor | None:
-        if step.known is None or step.pseudo_labels is None:
-            return None
-        logits = step.mask_logits
-        return self.weight * (cross_entropy_loss(logits, step.known) + dice_loss(logits, step.known))
 
 
 def tag_loss(tag_logits: Tensor, tags: Tensor, kind: str) -> Tensor:
@@ -91,7 +42,7 @@ def tag_loss(tag_logits: Tensor, tags: Tensor, kind: str) -> Tensor:
     if kind == "bce":
         return F.binary_cross_entropy_with_logits(tag_logits, tags)
     # A margin only ranks. An extra class fixed at 0, once absent and once present, gives the scores a sign,
-    # which tag probabilities and photos with no tags both need.
+    # which tag probabilities and images with no tags both need.
     scores, present = F.pad(tag_logits, (0, 1)), tags > 0
     rows = torch.cat([F.pad(present, (0, 1), value=False), F.pad(present, (0, 1), value=True)])
     return multilabel_margin_loss(scores.repeat(2, 1), rows)
@@ -100,11 +51,11 @@ def tag_loss(tag_logits: Tensor, tags: Tensor, kind: str) -> Tensor:
 def background_loss(
     class_logits: Tensor, tags: Tensor, valid: Tensor, share: float, border_bias: float
 ) -> Tensor:
-    """Call the `share` of each photo that looks least like its tags background. Logits are (N, C, h, w).
+    """Call the `share` of each image that looks least like its tags background. Logits are (N, C, h, w).
 
     Tags alone reward anything that comes with a class, such as the sky round an aeroplane. Negatives from the
-    same photo share that context with the object, so it stops paying. Tags would be met as well by giving up
-    the aeroplane, so the choice leans to the photo's border, by `border_bias` logits. Scaled like `tag_loss`.
+    same image share that context with the object, so it stops paying. Tags would be met as well by giving up
+    the aeroplane, so the choice leans to the image's border, by `border_bias` logits. Scaled like `tag_loss`.
     """
     present = class_logits.masked_fill(tags[:, :, None, None] == 0, -1e4)
     bias = border_bias * _centrality(valid)
@@ -116,7 +67,7 @@ def background_loss(
 
 
 def _centrality(valid: Tensor) -> Tensor:
-    """(N, 1, h, w): from 0 at the photo's border to 1 at its centre."""
+    """(N, 1, h, w): from 0 at the image's border to 1 at its centre."""
 
     def along(dim: int, across: int) -> Tensor:
         shown = valid.any(dim=across, keepdim=True).long()
@@ -127,7 +78,7 @@ def _centrality(valid: Tensor) -> Tensor:
 
 
 def kl_loss(mask_logits: Tensor, targets: Tensor) -> Tensor:
-    """Balanced KL of logits and targets (N, C, h, w), averaged over photos and summed over classes."""
+    """Balanced KL of logits and targets (N, C, h, w), averaged over images and summed over classes."""
     return reduce_front_mean(balanced_kl(mask_logits, targets, IGNORE)).sum()
 
 

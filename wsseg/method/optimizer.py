@@ -3,17 +3,30 @@
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import AdamW
 from torch.optim.lr_scheduler import LambdaLR
 
+from wsseg.config.method import MethodSettings
 from wsseg.method.schedule import Schedule
-from wsseg.method.settings import Method
 from wsseg.models import Network
 
 
+def freeze_leading(backbone: nn.Module, share: float) -> None:
+    """Freeze the first `share` of the backbone's weights. A module registers them from its input on."""
+    left = share * sum(parameter.numel() for parameter in backbone.parameters())
+    for parameter in backbone.parameters():
+        if left <= 0:
+            break
+        left -= parameter.requires_grad_(False).numel()
+
+
 def build_optimizer(
-    network: Network, others: Sequence[Tensor], method: Method, schedule: Schedule, device: torch.device
+    network: Network,
+    others: Sequence[Tensor],
+    method: MethodSettings,
+    schedule: Schedule,
+    device: torch.device,
 ) -> tuple[AdamW, LambdaLR]:
     """`others` are the parameters of the user's parts. They train throughout, at the mask head's rate."""
     # The tag head's bias decays too: with its weights held small, it would take over.

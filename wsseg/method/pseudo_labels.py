@@ -1,99 +1,107 @@
 """One step's way from seeds to the mask head's pseudo-labels: seed, switch, refine, threshold."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from wsseg.method.parts import checked_maps
-from wsseg.method.refiners import ColourRefinement, LevelByArea, RandomWalk
-from wsseg.method.seeds.cam import CamSeeds
-from wsseg.method.seeds.cpg import CpgSeeds
-from wsseg.method.seeds.ensemble import EnsembleSeeds
-from wsseg.method.settings import Method
+from wsseg.config.method import MethodSettings
+from wsseg.method.maps import IGNORE, one_hot, resize, resize_valid
+from wsseg.method.protocols import TrainingSet, checked_maps
 from wsseg.method.step import Step
-from wsseg.method.targets import IGNORE, Winners, resize, resize_valid, to_targets, winners
 from wsseg.ops import balanced_kl
 
 
-def default_seeds(method: Method) -> nn.Module:
-    if method.seeds == "cpg":
-        return CpgSeeds(method.cpg_classes, method.switch_tau, method.low, method.high)
-    return EnsembleSeeds(method) if method.seeds == "ensemble" else CamSeeds()
+class PseudoLabels(NamedTuple):
+    """Both are like `Step.mask_logits`: 1, 0 or IGNORE."""
+
+    labels: Tensor
+    unswitched: Tensor  # as they were before the switch, to tell how far masks have drifted
 
 
-def default_refiners(method: Method, seeds: nn.Module) -> list[nn.Module]:
-    if isinstance(seeds, EnsembleSeeds):  # They have had their walk.
-        return [ColourRefinement(method.refine_iterations), LevelByArea()]
-    walks = method.spread_steps and not isinstance(seeds, CpgSeeds)  # Gradients are finer than features.
-    return [*([RandomWalk(method.spread_steps)] if walks else []), ColourRefinement(method.refine_iterations)]
+class PseudoLabeller(NamedTuple):
+    """The parts that make pseudo-labels, in their order."""
 
+    seeds: nn.Module
+    refiners: Sequence[nn.Module]
+    switch: nn.Module
+    method: MethodSettings
 
-class Thresholds(NamedTuple):
-    """Below `low` a pixel is background, and up to `high` it is ignored. Without `background`, none is."""
+    def fit(self, data: TrainingSet) -> dict[str, Any]:
+        """Fit each part that has a `fit`. Returns what they found out, under "seeds" and "refiners"."""
+        findings: dict[str, Any] = {}
+        if hasattr(self.seeds, "fit") and (found := self.seeds.fit(data)):  # type: ignore[operator]
+            findings["seeds"] = found
+        for number, refiner in enumerate(self.refiners):
+            before = self._replace(refiners=self.refiners[:number])
+            if hasattr(refiner, "fit") and (found := refiner.fit(replace(data, maps=before.maps))):  # type: ignore[operator]
+                findings.setdefault("refiners", {})[type(refiner).__name__] = found
+        return findings
 
-    low: float
-    high: float
-    background: bool = True
+    def maps(self, step: Step) -> Tensor:
+        """The refined seeds (N, C, H / 4, W / 4), with no switch, and blind to the user's labels."""
+        step = replace(step, known=None)
+        return self._fine(step, self._coarse(step, self.seed(step)))
 
-    def __call__(self, step: Step, best: Winners) -> Tensor:
-        """Targets like `step.mask_logits`, in which the user's own labels have the last word."""
-        levels = (self.low, self.high) if self.background else (-1, 0)
-        labels = to_targets(best, step.tags, step.valid, *levels)
-        return labels if step.known is None else torch.where(step.known == IGNORE, labels, step.known)
+    def seed(self, step: Step) -> Tensor:
+        """The seeds of the tagged classes, at their own size."""
+        return checked_maps(self.seeds, self.seeds(step), step) * step.tags[:, :, None, None]
 
+    def __call__(self, step: Step, seeds: Tensor, copy_logits: Tensor | None = None) -> PseudoLabels:
+        """From `seed(step)`. Classes switch to `copy_logits`, a frozen copy's mask logits, if given."""
+        if not self._coarse_refiners or seeds.shape[2] != seeds.shape[3]:
+            seeds = _at_mask_size(step, seeds)
+        maps = self._coarse(step, seeds)
+        unswitched = threshold(step, maps, self.method)
+        if copy_logits is not None:
+            loss = balanced_kl(step.mask_logits, unswitched, IGNORE)
+            own = resize(copy_logits, seeds.shape[2], antialias=True)
+            switched = self.switch(seeds.contiguous(), own, loss, step.tags, step.tag_logits.sigmoid())
+            maps = self._coarse(step, switched)
+        labels = threshold(step, self._fine(step, maps), self.method)
+        if getattr(self.seeds, "abstains", False):
+            is_unknown = (seeds.amax(dim=(2, 3)) == 0) & (step.tags > 0)
+            labels.masked_fill_(is_unknown[:, :, None, None], IGNORE)
+        return PseudoLabels(labels, unswitched)
 
-def make_pseudo_labels(
-    step: Step,
-    thresholds: Thresholds,
-    seeds: nn.Module,
-    refiners: Iterable[nn.Module],
-    switch: nn.Module,
-    snapshot_logits: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    """The pseudo-labels, and those of the seeds alone. Both are shaped like `step.mask_logits`.
+    @property
+    def _coarse_refiners(self) -> list[nn.Module]:
+        return list(takewhile(lambda refiner: getattr(refiner, "coarse", False), self.refiners))
 
-    Planes switch to `snapshot_logits`, a frozen copy's mask logits; with None, the seeds stay.
-    """
-    tags, refiners = step.tags, list(refiners)
-    coarse = list(takewhile(lambda refiner: getattr(refiner, "coarse", False), refiners))
-
-    def at_mask_size(maps: Tensor) -> Tensor:
-        if maps.shape[2:] == step.coarse_valid.shape[2:]:
-            return resize_valid(maps, step.coarse_valid, step.valid.shape[2])
-        return resize(maps, step.valid.shape[2], antialias=True)
-
-    def walked(maps: Tensor) -> Tensor:
-        for refiner in coarse:
+    def _coarse(self, step: Step, maps: Tensor) -> Tensor:
+        for refiner in self._coarse_refiners:
             maps = checked_maps(refiner, refiner(step, maps), step)
-        return at_mask_size(maps)
+        return _at_mask_size(step, maps)
 
-    def allowed(maps: Tensor) -> Tensor:
-        return maps if step.known is None else maps * (step.known != 0)
+    def _fine(self, step: Step, maps: Tensor) -> Tensor:
+        for refiner in self.refiners[len(self._coarse_refiners) :]:
+            maps = _at_mask_size(step, checked_maps(refiner, refiner(step, _allowed(step, maps)), step))
+        return maps
 
-    def threshold(maps: Tensor) -> Tensor:
-        return thresholds(step, winners(allowed(maps)))
 
-    first = checked_maps(seeds, seeds(step), step) * tags[:, :, None, None]
-    if not coarse or first.shape[2] != first.shape[3]:
-        first = at_mask_size(first)
-    unseeded = first.amax(dim=(2, 3), keepdim=True) == 0 if getattr(seeds, "abstains", False) else None
-    maps = walked(first)
-    seed_labels = threshold(maps)
-    if snapshot_logits is not None:
-        loss = balanced_kl(step.mask_logits, seed_labels, IGNORE)
-        own = resize(snapshot_logits, first.shape[2], antialias=True)
-        scores = step.tag_logits.sigmoid()
-        if isinstance(seeds, EnsembleSeeds):
-            own, scores = seeds.before_switch(step, own, scores)
-        maps = walked(switch(first.contiguous(), own, loss, tags, scores))
-    for refiner in refiners[len(coarse) :]:
-        maps = at_mask_size(checked_maps(refiner, refiner(step, allowed(maps)), step))
-    if isinstance(seeds, EnsembleSeeds):
-        maps = seeds.after_refiners(step, maps)
-    labels = threshold(maps)
-    if unseeded is not None:
-        labels.masked_fill_(unseeded & (tags[:, :, None, None] > 0), IGNORE)
-    return labels, seed_labels
+def threshold(step: Step, maps: Tensor, method: MethodSettings) -> Tensor:
+    """Maps (N, C, H / 4, W / 4) -> targets, in which the user's own labels have the last word.
+
+    A tagged class is 1 where it wins above `high`. Where the winner lies between `low` and `high`, the
+    image's classes are ignored, and on padding all are. With no background, every winner counts.
+    """
+    low, high = (method.low, method.high) if step.background else (-1, 0)
+    value, winner = _allowed(step, maps).max(dim=1, keepdim=True)
+    tagged = step.tags[:, :, None, None] > 0
+    is_sure, is_unsure = value > high, (value > low) & (value <= high)
+    positive = one_hot(winner, maps.shape[1]) & is_sure & tagged
+    labels = torch.where((is_unsure & tagged) | ~step.valid, IGNORE, positive.float())
+    return labels if step.known is None else torch.where(step.known == IGNORE, labels, step.known)
+
+
+def _allowed(step: Step, maps: Tensor) -> Tensor:
+    return maps if step.known is None else maps * (step.known != 0)
+
+
+def _at_mask_size(step: Step, maps: Tensor) -> Tensor:
+    if maps.shape[2:] == step.coarse_valid.shape[2:]:
+        return resize_valid(maps, step.coarse_valid, step.valid.shape[2])
+    return resize(maps, step.valid.shape[2], antialias=True)

@@ -1,17 +1,24 @@
 """Refiners: from rough maps to ones that follow the image."""
 
 import math
+from dataclasses import dataclass
+from typing import Annotated
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from wsseg.config.fields import Count, NonNegative, Range
+from wsseg.method.maps import min_max, refine
+from wsseg.method.protocols import Part
 from wsseg.method.step import Step
-from wsseg.method.targets import refine, stretch
-from wsseg.models.spreading import spread
+from wsseg.models.affinity import random_walk
+
+_Level = Annotated[float, Range(0.01, 0.99)]
 
 
-class RandomWalk(nn.Module):
-    """Average maps `steps` times over the features' affinity, and stretch each to run from 0 to 1.
+@dataclass(eq=False)
+class RandomWalk(Part):
+    """Average maps over the features' affinity, and min-max normalise each.
 
     A classifier fires on an object's most telling part, and this carries that evidence to the rest of it. The
     outline then follows from the image's features, whether the seed was a little too large or too small.
@@ -21,53 +28,68 @@ class RandomWalk(nn.Module):
         >>> wsseg.WeakSegmenter(classes, refiners=[RandomWalk(steps=7), MyRefiner()])
     """
 
-    replay_safe = True
-    coarse = True  # It works at the features' size, and the switch judges seeds after it.
+    steps: Count = 10
+    """How often to average. 0 leaves the maps as they are."""
 
-    def __init__(self, steps: int = 10) -> None:
-        super().__init__()
-        self.steps = steps
+    replay_safe = True
+
+    @property
+    def coarse(self) -> bool:
+        return self.steps > 0
 
     def forward(self, step: Step, maps: Tensor) -> Tensor:
+        if not self.steps:
+            return maps
         valid = step.coarse_valid
         if maps.shape[2:] != valid.shape[2:]:
             maps = F.interpolate(maps, valid.shape[2:], mode="bilinear", antialias=True)
-        return stretch(spread(maps, step.affinity, self.steps), valid)
+        return min_max(random_walk(maps, step.affinity, self.steps), valid)
 
 
-class ColourRefinement(nn.Module):
-    """Move the edges of maps (N, C, h, w) onto the image's colour edges, in `iterations` steps.
+@dataclass(eq=False)
+class ColourRefinement(Part):
+    """Move the edges of maps (N, C, h, w) onto the image's colour edges, with `wsseg.ops.refine_masks`.
 
     Example:
         >>> wsseg.WeakSegmenter(classes, refiners=[ColourRefinement(iterations=5)])
     """
 
-    replay_safe = True
+    iterations: Count = 2
+    """Steps of the refinement."""
 
-    def __init__(self, iterations: int = 2) -> None:
-        super().__init__()
-        self.iterations = iterations
+    replay_safe = True
 
     def forward(self, step: Step, maps: Tensor) -> Tensor:
         return refine(step.images, maps, self.iterations)
 
 
-class LevelByArea(nn.Module):
-    """Stretch maps (N, C, h, w), and bend each so that 0.5 falls where its outline is likeliest.
+@dataclass(eq=False)
+class ContourLevel(Part):
+    """Min-max normalise maps (N, C, h, w), and raise each to the power that puts its outline at 0.5.
 
-    Coarse features blur a small thing into a larger one, and mark only the best parts of a large one. So a
-    map's outline lies at 0.6 if it covers one row of the features, higher if less, and lower if more.
+    Coarse features blur a small thing into a larger one, and mark only the best parts of a large one. So the
+    outline is the contour at `level - slope * log(area)`, with the area above 0.5 in rows of features.
+    With no background, classes only compete with each other, and the maps are just normalised.
+
+    Example:
+        >>> wsseg.WeakSegmenter(classes, refiners=["colour", ContourLevel(level=0.65), "correction"])
     """
 
+    level: _Level = 0.6
+    """The outline of a map that covers as much as one row of the features."""
+    slope: NonNegative = 0.075
+    """How much lower it lies for a map that is e times as large."""
+    lowest: _Level = 0.5
+    """The outline of the largest maps."""
+    highest: _Level = 0.75
+    """The outline of the smallest."""
+
     replay_safe = True
-    has_outline = True  # False where classes only compete with each other
 
     def forward(self, step: Step, maps: Tensor) -> Tensor:
-        return level_by_area(maps, step.features.shape[2]) if self.has_outline else stretch(maps)
-
-
-def level_by_area(maps: Tensor, feature_rows: int) -> Tensor:
-    maps = stretch(maps)
-    rows = (maps > 0.5).float().mean(dim=(2, 3), keepdim=True) * feature_rows
-    outline = (0.6 - 0.075 * rows.clamp(min=1e-3).log()).clamp(0.5, 0.75)
-    return maps ** (math.log(0.5) / outline.log())
+        maps = min_max(maps)
+        if not step.background:
+            return maps
+        rows = (maps > 0.5).float().mean(dim=(2, 3), keepdim=True) * step.features.shape[2]
+        outline = (self.level - self.slope * rows.clamp(min=1e-3).log()).clamp(self.lowest, self.highest)
+        return maps ** (math.log(0.5) / outline.log())

@@ -1,19 +1,21 @@
 """What one training step hands to its seeds, refiners and losses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
 from wsseg.models import Features, Network
-from wsseg.models.spreading import likeness
+from wsseg.models.affinity import affinity
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
     """N square crops of the training images, and what the network makes of them, for C classes.
 
-    The first six fields are all that most parts need. Features and logits carry gradients.
+    Features and logits carry gradients. In `fit`, and for static seeds, the images are whole and the heads
+    have not run, so the three kinds of logits are None.
 
     Example:
         >>> def tagged_maps(step):
@@ -31,13 +33,22 @@ class Step:
     coarse_valid: Tensor  # (N, 1, h, w): false on padding
     levels: Features  # the backbone's features at every depth that it gives
     network: Network
-    prepared_seeds: Tensor | None = None  # (N, C, h, w), where the run's seeds are made ahead of the step
+    background: bool = True  # false where every pixel belongs to a class
     known: Tensor | None = None  # like `pseudo_labels`, from the user's masks, boxes and points alone
-    pseudo_labels: Tensor | None = (
-        None  # for losses, from `mask_start` on: like `mask_logits`; 0.5 is ignored
-    )
+    has_boxes: Tensor | None = None  # (N,), with `known`: boxes enclose all of the image's objects
+    pseudo_labels: Tensor | None = None  # for losses: like `mask_logits`; 1, 0, or 0.5 for ignored
 
     @cached_property
     def affinity(self) -> Tensor:
         """(N, hw, hw): how alike any two places look. Rows sum to 1, and padding gets nothing."""
-        return likeness(self.levels, self.coarse_valid)
+        return affinity(self.levels, self.coarse_valid)
+
+    def select(self, rows: Tensor) -> "Step":
+        """The step of these of its images."""
+        changes: dict[str, Any] = {
+            name: value[rows]
+            for name in self.__dataclass_fields__
+            if isinstance(value := getattr(self, name), Tensor)
+        }
+        levels = Features._make(None if maps is None else maps[rows] for maps in self.levels)
+        return replace(self, **changes, levels=levels)

@@ -6,19 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wsseg.models.defaults import PRETRAINED, default_model_config
-from wsseg.models.dinov2 import Dinov2, published_name
+from wsseg.config.model import CUSTOM, PRETRAINED
+from wsseg.config.presets import MODELS, published_weights
+from wsseg.models.backbones.dinov2 import Dinov2, published_name
+from wsseg.models.backbones.normalisation import checked_normalisation, saved_normalisation
+from wsseg.models.backbones.probed import ProbedBackbone
+from wsseg.models.backbones.resnet import ResNet
+from wsseg.models.backbones.timm_models import is_timm, timm_backbone
 from wsseg.models.features import Backbone
 from wsseg.models.network import Network
-from wsseg.models.probed import ProbedBackbone
-from wsseg.models.resnet import ResNet
-from wsseg.models.spec import CUSTOM, RESNETS, completed
-from wsseg.models.timm_models import is_timm, timm_backbone
+from wsseg.models.spec import RESNETS, backbone_family, completed
 from wsseg.models.weights import load_weights, read_config, read_weights
 from wsseg.nn import revert_batchnorm
 from wsseg.nn.abn_convert import fuse_norms
 
-MIDDLE = "middle"  # for `layers`: the blocks at a half and at three quarters of a DINOv2's depth
 _NOT_IN_SPEC = ("weights", "compile", "backbone")
 _OF_A_NAMED_BACKBONE = ("weights", "stride", "vit", "layers")
 
@@ -46,7 +47,7 @@ def create_network(
     """The network of a run's `model` config, with the backbone weights that it names.
 
     Args:
-        model_config: The keys of a file in configs/model/. `weights` is "pretrained", a file, a folder, a hub
+        model_config: The keys of `model`. `weights` is "pretrained", a file, a folder, a hub
             name, or None for random weights. Keys left open for a timm model or a user's go by its family.
         num_classes: The number of classes, without the background.
         backbone: A module that takes the place of the named backbone. It maps images (N, 3, H, W) to a map
@@ -55,27 +56,31 @@ def create_network(
     Example:
         network = create_network({"name": "timm/convnext_tiny", "weights": "pretrained"}, 20)
     """
-    config = dict(model_config)
+    config = {key: value for key, value in model_config.items() if value is not None}
     if backbone is not None and config.get("name") != CUSTOM:
         config = {key: config[key] for key in config if key not in _OF_A_NAMED_BACKBONE} | {"name": CUSTOM}
     name, source = config.get("name", ""), config.get("weights")
-    if name == CUSTOM or is_timm(name):
-        defaults = default_model_config(name, source) if backbone is None else default_model_config(backbone)
-        config = defaults | {key: value for key, value in config.items() if value is not None}
     if source == PRETRAINED:
-        source = default_model_config(name)["weights"]
-    layers = config.pop("layers") if config.get("layers") == MIDDLE else None
+        source = published_weights(name)
+    if name == CUSTOM or is_timm(name):
+        family = backbone_family(name, source) if backbone is None else backbone_family(backbone)
+        config = {
+            key: value for key, value in MODELS[family].items() if key != "stride" or is_timm(name)
+        } | config
+    wants_middle = config.get("layers") == "middle" and config.pop("layers")
     spec = completed({key: value for key, value in config.items() if key not in _NOT_IN_SPEC})
     _check_own(spec, backbone)
     if source is None or is_timm(name):
-        spec = _with_middle_layers(spec) if layers else spec
+        spec = _with_middle_layers(spec) if wants_middle else spec
         return _assemble(spec, num_classes, _backbone(spec, backbone, source))
 
+    if name != CUSTOM and source != published_weights(name) and (found := saved_normalisation(source)):
+        spec["normalisation"] = [list(values) for values in found]
     weights = read_weights(source)
     if "vit" in spec:
         weights = {published_name(key): tensor for key, tensor in weights.items()}
         spec = _with_published_sizes(spec, read_config(source), weights)
-        spec = _with_middle_layers(spec) if layers else spec
+        spec = _with_middle_layers(spec) if wants_middle else spec
         with torch.device("meta"):  # drawing random weights would take a second
             made = _backbone(spec)
         made.to_empty(device="cpu")
@@ -122,7 +127,10 @@ def _backbone(spec: Mapping[str, Any], own: nn.Module | None = None, source: str
 
 
 def _assemble(spec: dict[str, Any], num_classes: int, backbone: Backbone) -> Network:
-    network = Network(backbone, num_classes, spec)
+    if "normalisation" in spec:
+        backbone.mean, backbone.std = checked_normalisation(*spec["normalisation"])
+    # Another library or the user may change the normalisation of a backbone that had to be probed.
+    network = Network(backbone, num_classes, spec, saves_normalisation=isinstance(backbone, ProbedBackbone))
     if spec["norm"] == "batchnorm":
         revert_batchnorm(network.mask_head)
     elif spec["name"] != CUSTOM:  # a user's module stays as it is

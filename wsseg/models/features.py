@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 MASK_STRIDE = 4
@@ -14,26 +15,19 @@ class Features(NamedTuple):
     deep: Tensor  # (N, channels, h, w)
     detail: Tensor | None = None  # (N, detail_channels, H / 4, W / 4), where the backbone has any
     middle: Tensor | None = None  # (N, any, h, w); where given, affinities come from it and not from `deep`
+    layers: Tensor | None = None  # (N, len(model.layers) * channels, h, w): a transformer's earlier blocks
 
-    @property
-    def layers(self) -> Tensor | None:
-        """(N, len(layers) * channels, h, w): tokens of the blocks in `model.layers`, if it names any."""
-        return None
+    @classmethod
+    def from_tokens(cls, tokens: Tensor, channels: int) -> "Features":
+        """From a transformer's (N, h, w, depths * channels), the deepest last."""
+        layers, deep = tokens.permute(0, 3, 1, 2).tensor_split([-channels], dim=1)
+        deep = deep.contiguous(memory_format=torch.channels_last)
+        return cls(deep, layers=layers if layers.numel() else None)
 
-
-class _LayeredFeatures(NamedTuple):
-    """A class of its own, because programs unpack `Features` into three values."""
-
-    deep: Tensor
-    detail: None
-    middle: None
-    layers: Tensor
-
-
-def token_features(deep: Tensor, layers: Tensor | None) -> Features:
-    if layers is None:
-        return Features(deep)
-    return _LayeredFeatures(deep, None, None, layers)  # type: ignore[return-value]
+    def by_depth(self) -> list[Tensor]:
+        """Tokens (N, h, w, channels) of each of `layers`, and then of `deep`."""
+        earlier = () if self.layers is None else self.layers.split(self.deep.shape[1], dim=1)
+        return [maps.permute(0, 2, 3, 1) for maps in (*earlier, self.deep)]
 
 
 class Backbone(nn.Module):

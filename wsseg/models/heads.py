@@ -21,7 +21,8 @@ class TagHead(nn.Module):
     def __init__(self, channels: int, num_classes: int, pooling: str, top_percent: int) -> None:
         super().__init__()
         self.classifier = nn.Conv2d(channels, num_classes, 1)
-        nn.init.normal_(self.classifier.weight, std=0.01 if pooling == "ngwp" else 0.001)
+        if not self.classifier.weight.is_meta:  # There it would import torch's compiler, for a second.
+            nn.init.normal_(self.classifier.weight, std=0.01 if pooling == "ngwp" else 0.001)
         nn.init.zeros_(self.classifier.bias)  # type: ignore[arg-type]
         self.pooling, self.top_percent = pooling, top_percent
 
@@ -61,7 +62,7 @@ def _ngwp(logits: Tensor, shares: Tensor, pixels: Tensor | None) -> Tensor:
 
 
 class MaskHead(nn.Module):
-    """Context from the deep features, joined at stride 4 with detail from the backbone or the photo."""
+    """Context from the deep features, joined at stride 4 with detail from the backbone or the image."""
 
     def __init__(
         self, channels: int, detail_channels: int, width: int, num_classes: int, layers: int = 0
@@ -71,7 +72,7 @@ class MaskHead(nn.Module):
         # An early layer's tokens are mostly their mean, and would have no say beside the last one's.
         self.balance = nn.BatchNorm2d(channels, affine=False) if layers else None
         narrow, detail_width = width // 4, width // 8
-        # A transformer's tokens have seen the whole photo already.
+        # A transformer's tokens have seen the whole image already.
         size = 3 if detail_channels else 1
         self.context = nn.Sequential(
             *_layer(channels, width, 1),
@@ -89,12 +90,12 @@ class MaskHead(nn.Module):
         self.classifier = nn.Conv2d(narrow, num_classes, 1)
         nn.init.constant_(self.classifier.bias, -2.0)  # type: ignore[arg-type]  # most pixels are not the class
 
-    def forward(self, features: Features, photos: Tensor, gains: Tensor | None = None) -> Tensor:
+    def forward(self, features: Features, images: Tensor, gains: Tensor | None = None) -> Tensor:
         """-> mask logits (N, C, H / 4, W / 4). `gains` (N, `channels`) scale the features, for dropout."""
         if features.detail is None:
-            # Patches need not be a multiple of 4 wide, and the masks must cover the whole photo.
-            sides = [(side + MASK_STRIDE - 1) // MASK_STRIDE * MASK_STRIDE for side in photos.shape[2:]]
-            detail = self.detail(F.interpolate(photos, sides, mode="bilinear"))
+            # Patches need not be a multiple of 4 wide, and the masks must cover the whole image.
+            sides = [(side + MASK_STRIDE - 1) // MASK_STRIDE * MASK_STRIDE for side in images.shape[2:]]
+            detail = self.detail(F.interpolate(images, sides, mode="bilinear"))
         else:
             detail = self.detail(features.detail)
         context = features.deep

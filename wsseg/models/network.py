@@ -6,19 +6,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from wsseg.models.affinity import affinity, random_walk
 from wsseg.models.features import Backbone, Features
 from wsseg.models.heads import MaskHead, TagHead
-from wsseg.models.probed import ProbedBackbone
-from wsseg.models.spreading import likeness, spread
 
 
 class Network(nn.Module):
-    """`spec` is the plain description from which `build_network` makes the same architecture again."""
+    """`spec` is the plain description from which `build_network` makes the same architecture again.
+
+    With `saves_normalisation`, the backbone's mean and deviation are part of the state dict.
+    """
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, backbone: Backbone, num_classes: int, spec: dict[str, Any]) -> None:
+    def __init__(
+        self, backbone: Backbone, num_classes: int, spec: dict[str, Any], saves_normalisation: bool = False
+    ) -> None:
         super().__init__()
         self.spec = spec
         self.size_multiple = backbone.size_multiple
@@ -28,21 +32,23 @@ class Network(nn.Module):
         self.mask_head = MaskHead(
             backbone.channels, backbone.detail_channels, spec["head_channels"], num_classes, self.num_layers
         )
-        # Checkpoints carry a normalisation that is another's to change.
-        is_foreign = isinstance(backbone, ProbedBackbone)
         for name, values in (("mean", backbone.mean), ("std", backbone.std)):
-            self.register_buffer(name, torch.tensor(values).view(1, 3, 1, 1), persistent=is_foreign)
+            self.register_buffer(name, torch.tensor(values).view(1, 3, 1, 1), persistent=saves_normalisation)
 
-    def forward(self, photos: Tensor) -> tuple[Tensor, Tensor]:
-        """Photos (N, 3, H, W) in [0, 1] -> mask logits (N, C, H / 4, W / 4) and tag logits (N, C)."""
-        features = self.encode(photos)
-        return self._smooth(self.segment(features, photos), features), self.tag_head(features.deep)[1]
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Images (N, 3, H, W) in [0, 1] -> mask logits (N, C, H / 4, W / 4) and tag logits (N, C)."""
+        return self.decode(self.encode(images), images)
 
-    def encode(self, photos: Tensor) -> Features:
-        return self.backbone(self._normalise(photos))
+    def encode(self, images: Tensor) -> Features:
+        return self.backbone(self._normalise(images))
 
-    def segment(self, features: Features, photos: Tensor, gains: Tensor | None = None) -> Tensor:
-        return self.mask_head(features, self._normalise(photos) if features.detail is None else photos, gains)
+    def decode(self, features: Features, images: Tensor) -> tuple[Tensor, Tensor]:
+        """`forward`, given the images' features."""
+        return self._smooth(self.segment(features, images), features), self.tag_head(features.deep)[1]
+
+    def segment(self, features: Features, images: Tensor, gains: Tensor | None = None) -> Tensor:
+        """The mask head's own logits, with no smoothing."""
+        return self.mask_head(features, self._normalise(images) if features.detail is None else images, gains)
 
     def _smooth(self, logits: Tensor, features: Features) -> Tensor:
         """Half the head's own probability, for the edges, and half that of places that look alike."""
@@ -50,8 +56,13 @@ class Network(nn.Module):
             return logits
         own = logits.float().sigmoid()
         coarse = F.interpolate(own, features.deep.shape[2:], mode="bilinear")
-        alike = spread(coarse, likeness(features), self.spec["smoothing_steps"])
-        return torch.logit((own + F.interpolate(alike, own.shape[2:], mode="bilinear")) / 2, eps=1e-4)
+        alike = random_walk(coarse, affinity(features), self.spec["smoothing_steps"])
+        smoothed = (own + F.interpolate(alike, own.shape[2:], mode="bilinear")) / 2
+        if least_area := self.spec["smoothing_area"]:
+            # From none at half of that area to all at one and a half times it.
+            weight = ((own > 0.5).float().mean(dim=(2, 3), keepdim=True) / least_area - 0.5).clamp(0, 1)
+            smoothed = own + weight * (smoothed - own)
+        return torch.logit(smoothed, eps=1e-4)
 
-    def _normalise(self, photos: Tensor) -> Tensor:
-        return (photos - self.mean) / self.std
+    def _normalise(self, images: Tensor) -> Tensor:
+        return ((images - self.mean) / self.std).to(self.mean.dtype)

@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from wsseg.models.features import Features, token_features
+from wsseg.models.features import Features
 from wsseg.models.network import Network
 from wsseg.ops.kernels.build import cache_folder
 
@@ -55,10 +55,9 @@ class FeatureStore:
         """Images (N, 3, H, W) in [0, 1] -> their `Features`, unrounded. Only a transformer's are kept."""
         if not (images.is_cpu and self._gives_only_tokens):
             return self._network.encode(images)
-        maps = self.tokens(images, self._network.mean.dtype).permute(0, 3, 1, 2)
-        layers, deep = maps.tensor_split([-self._network.backbone.channels], dim=1)
-        deep = deep.contiguous(memory_format=torch.channels_last)
-        return token_features(deep, layers if layers.numel() else None)
+        return Features.from_tokens(
+            self.tokens(images, self._network.mean.dtype), self._network.backbone.channels
+        )
 
     def _computed(self, images: Tensor, dtype: torch.dtype) -> Tensor:
         images = images.clone(memory_format=torch.channels_last)  # The layout decides how sums round.

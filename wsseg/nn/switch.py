@@ -23,6 +23,7 @@ class CPGSwitch(nn.Module):
     """
 
     count: Tensor
+    replay_safe = True
 
     def __init__(
         self, tau: float = 0.7, min_loss: float = 0.1, start_iter: int = 0, max_iter: int | None = None

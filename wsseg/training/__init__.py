@@ -1,1 +1,6 @@
-"""The Lightning module, its data module, and the caches and graphs that speed it up."""
+"""The Lightning module and data module, and what makes them fast.
+
+    datamodule -> order, loader -> cache -> preparer -> module -> graph
+
+`run/` is the train command's folder, checkpoints, loggers and ranks.
+"""

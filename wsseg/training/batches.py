@@ -1,69 +1,46 @@
-"""Training batches as a pure function of the seed and the position in the run.
+"""Batches of images on square canvases, from ours or from a user's loader."""
 
-Nothing here has state, so neither the number of workers nor a resume can change what a step sees.
-"""
-
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
+from lightning.fabric.utilities.data import sized_len
 from torch import Tensor
-from torch.utils.data import Dataset
 
-from wsseg.data import Record
-from wsseg.evaluation.training_set import tag_matrix
-from wsseg.training.canvas import letterbox
+from wsseg.models.canvas import letterbox
 
-# "index" (N,), "tags" (N, C) and "draws" (N, 16); unless cached, uint8 canvases "image" (N, 3, S, S), and the
-# "sizes" (N, 2) that the images cover on them.
+# Values by name, with a row for each image: "index", "tags" (N, C), "draws" (N, 16), uint8 canvases "image"
+# (N, 3, S, S), the "sizes" (N, 2) that the images cover on them, and whatever the cache makes of those.
 Batch = dict[str, Tensor]
 
-DRAWS_PER_IMAGE = 16
-ORDER_STREAM, DRAW_STREAM = 0, 1
-_IMAGES_PER_LABELLED = 8  # A batch holds at least one labelled image in this many, if there are any.
-_BALANCE, _MOST_REPEATS = 0.7, 12  # the power of a tag's rarity by which its images are repeated; its limit
+_MOST_SAMPLED = 4096  # images of a user's loader, which parts are fitted to
 _OVERSHOOT = 0.25  # Bicubic resizing and added noise leave values a little outside 0 to 1.
-
-
-@lru_cache(maxsize=8)
-def shuffled(seed: int, epoch: int, num_images: int) -> np.ndarray:
-    return np.random.default_rng([seed, ORDER_STREAM, epoch]).permutation(num_images)
-
-
-def image_order(seed: int, position: int, batch_size: int, num_images: int) -> np.ndarray:
-    """The (batch_size,) images of batch number `position`, cut from an endless chain of shuffles."""
-    first_epoch, offset = divmod(position * batch_size, num_images)
-    pieces = []
-    for epoch in range(first_epoch, first_epoch + (offset + batch_size - 1) // num_images + 1):
-        start = offset - (epoch - first_epoch) * num_images
-        pieces.append(shuffled(seed, epoch, num_images)[max(start, 0) : start + batch_size])
-    return np.concatenate(pieces)
-
-
-def labelled_places(num_labelled: int, num_images: int, batch_size: int) -> int:
-    """How many of a batch's first places go to labelled images, which a shuffle would show too seldom."""
-    are_few = 0 < num_labelled < num_images / _IMAGES_PER_LABELLED
-    return -(-batch_size // _IMAGES_PER_LABELLED) if are_few and batch_size > 1 else 0
-
-
-def repeats_of_rare_tags(tags: np.ndarray) -> np.ndarray:
-    """(N,): how often a shuffle shows each image of tags (N, C), lest the untagged ones crowd them out."""
-    rarities = np.count_nonzero(~tags.any(axis=1)) / tags.sum(axis=0).clip(min=1)
-    return ((tags * rarities).max(axis=1) ** _BALANCE).round().clip(1, _MOST_REPEATS).astype(np.int64)
-
-
-def augmentation_draws(seed: int, position: int, batch_size: int) -> np.ndarray:
-    """(batch_size, 16) uniform numbers in [0, 1), from which the module augments each image."""
-    generator = np.random.default_rng([seed, DRAW_STREAM, position])
-    return generator.random((batch_size, DRAWS_PER_IMAGE), dtype=np.float32)
 
 
 def on_canvases(images: Iterable[Tensor], side: int, stretch: bool) -> Batch:
     """uint8 images (3, H, W) of any sizes -> a batch's "image" and "sizes"."""
     canvases, sizes = zip(*(letterbox(image, side, stretch) for image in images), strict=True)
-    return {"image": torch.utils.data.default_collate(list(canvases)), "sizes": torch.tensor(sizes)}
+    return {"image": torch.stack(canvases), "sizes": torch.tensor(sizes)}
+
+
+def moved(batch: Batch, device: torch.device) -> Batch:
+    return {name: value.to(device, non_blocking=True) for name, value in batch.items()}
+
+
+def users_batch(batch: Mapping[str, Any], side: int, stretch: bool, num_classes: int) -> Batch:
+    return on_canvases(checked_images(batch), side, stretch) | {"tags": checked_tags(batch, num_classes)}
+
+
+def sample_of(loader: Any, side: int, stretch: bool, num_classes: int) -> Batch:
+    """Images from all over an epoch of a user's loader, as one batch on the CPU."""
+    taken: list[Batch] = []
+    for number, batch in enumerate(loader):
+        size = len(checked_images(batch))
+        if number % max(1, -(-(sized_len(loader) or 0) * size // _MOST_SAMPLED)) == 0:
+            taken.append(users_batch(batch, side, stretch, num_classes))
+        if len(taken) * size >= _MOST_SAMPLED:
+            break
+    return {name: torch.cat([batch[name].cpu() for batch in taken]) for name in taken[0]}
 
 
 def checked_images(batch: Any) -> list[Tensor]:
@@ -100,68 +77,3 @@ def checked_tags(batch: Mapping[str, Any], num_classes: int) -> Tensor:
         found = tuple(tags.shape) if isinstance(tags, Tensor) else "missing or no tensor"
         raise ValueError(f'A batch\'s "tags" must be {expected}, a 0 or 1 for each class, but are {found}.')
     return tags.float()
-
-
-class Batches(Dataset[Batch | Exception]):
-    """Whole batches by position. With `side=None` they carry no images, and no file is read.
-
-    `share` is this rank's part of each batch. `order` gives its images, in place of the chain of shuffles.
-    If the `labelled` images are few, each batch has some. A shuffle shows each image `repeats` (N,) times.
-    """
-
-    def __init__(
-        self,
-        records: Sequence[Record],
-        num_classes: int,
-        side: int | None,
-        batch_size: int,
-        seed: int,
-        share: slice = slice(None),
-        stretch: bool = False,
-        order: Callable[[int], np.ndarray] | None = None,
-        labelled: Sequence[int] = (),
-        repeats: np.ndarray | None = None,
-    ) -> None:
-        self.records, self.side, self.batch_size = records, side, batch_size
-        self.seed, self.share, self.stretch, self.order = seed, share, stretch, order
-        self.labelled = np.array(labelled, dtype=np.int64)
-        self.tags = tag_matrix(records, num_classes)
-        self._pool = np.arange(len(records), dtype=np.int64).repeat(1 if repeats is None else repeats)
-
-    def images_at(self, position: int) -> np.ndarray:
-        if self.order is not None:
-            return self.order(position)
-        images = self._pool[image_order(self.seed, position, self.batch_size, len(self._pool))]
-        if count := labelled_places(len(self.labelled), len(self.records), self.batch_size):
-            images[:count] = self.labelled[image_order(self.seed, position, count, len(self.labelled))]
-        return images[self.share]
-
-    def __getitem__(self, position: int) -> Batch | Exception:
-        index = self.images_at(position).copy()
-        draws = augmentation_draws(self.seed, position, self.batch_size)[self.share][: len(index)].copy()
-        batch = {
-            "index": torch.from_numpy(index),
-            "tags": torch.from_numpy(self.tags[index].astype(np.float32)),
-            "draws": torch.from_numpy(draws),
-        }
-        if self.side is None:
-            return batch
-        try:
-            images = (self.records[i].read_photo() for i in index.tolist())
-            return batch | on_canvases(images, self.side, self.stretch)
-        except (ValueError, OSError) as error:
-            return error  # Raised in a worker, it would reach the user wrapped in a traceback.
-
-
-class BatchesInOrder(Batches):
-    """Each image once, or each that is `chosen`; the last batch may be short."""
-
-    def __init__(self, *arguments: Any, chosen: np.ndarray | None = None, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        self.chosen = np.arange(len(self.records), dtype=np.int64) if chosen is None else chosen
-
-    def __len__(self) -> int:
-        return -(-len(self.chosen) // self.batch_size)
-
-    def images_at(self, position: int) -> np.ndarray:
-        return self.chosen[position * self.batch_size :][: self.batch_size]

@@ -2,31 +2,29 @@
 
 import dataclasses
 import functools
-import itertools
 import os
 import statistics
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from wsseg.config.inference import MAX_TILE, MIN_TILE
+from wsseg.config.data import data_settings
+from wsseg.config.presets import BUDGETS
 from wsseg.data import PhotoSet, PixelFormat, Record, check_dataset, open_dataset
-from wsseg.evaluation.training_set import describe_training_set, tag_matrix
-from wsseg.method.seeds.ensemble import EnsembleSeeds
-from wsseg.training.batches import Batch, Batches, BatchesInOrder, on_canvases, repeats_of_rare_tags
-from wsseg.training.blocks import Blocks
-from wsseg.training.cache import images_that_fit
-from wsseg.training.defaults import RECIPES, kind_of
-from wsseg.training.labels import has_outlines
-from wsseg.training.windows import as_records, choose_windows, forget_images
-from wsseg.training.workers import default_workers, load_batches
+from wsseg.data.run_split import CHECKPOINT_KEY as SPLIT_KEY
+from wsseg.evaluation.training_set import CHECKPOINT_KEY, describe_training_set, tag_matrix
+from wsseg.training.batches import on_canvases
+from wsseg.training.labels import label_kinds
+from wsseg.training.loader import BatchShape, TrainLoader
+from wsseg.training.memory import images_that_fit
+from wsseg.training.order import Blocks, Order
+from wsseg.training.tiling.windows import as_records, choose_windows, forget_images
 
 _IMAGES_PER_VAL_BATCH = 16
 _IMAGES_TO_MEASURE = 64
@@ -41,7 +39,15 @@ class DataFacts:
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     pixels: Mapping[str, Any] | None = dataclasses.field(default_factory=PixelFormat().as_dict)
     image_side: int | None = None  # the typical long side
-    images: Mapping[str, Tensor] | None = None  # enough to know them again in scoring
+    entries: Mapping[str, Any] = dataclasses.field(
+        default_factory=dict
+    )  # which images they were, and the split
+
+    @classmethod
+    def stored_in(cls, checkpoint: Mapping[str, Any]) -> "DataFacts":
+        saved, keys = checkpoint["wsseg"], checkpoint.keys() & {CHECKPOINT_KEY, SPLIT_KEY}
+        entries = {key: checkpoint[key] for key in keys}
+        return cls(saved["config"].get("data", {}), saved["pixels"], saved["image_side"], entries)
 
 
 class TaggedDataModule(LightningDataModule):
@@ -83,47 +89,112 @@ class TaggedDataModule(LightningDataModule):
         given = {key: value for key, value in given.items() if value is not None}
         settings = {"name": "folder", **(root if isinstance(root, Mapping) else {}), **settings, **given}
         self.settings = {key: _plain(key, value) for key, value in settings.items()}
-        self.batch_size, self.num_workers = settings.get("batch_size"), settings.get("num_workers")
-        self.cache, self.seed = settings.get("cache", "auto"), seed
-        if self.cache not in (True, False, "auto"):
-            raise ValueError(f"data.cache must be true, false or auto, but is {self.cache!r}.")
-        self.tile = settings.get("tile") or None
-        if self.tile is not None and not (type(self.tile) is int and MIN_TILE <= self.tile <= MAX_TILE):
-            raise ValueError(
-                f"data.tile must be a whole number from {MIN_TILE} to {MAX_TILE}, but is {self.tile!r}."
-            )
+        keys = data_settings(self.settings)
+        self.batch_size, self.crop_size, self.num_workers = (
+            value if isinstance(value, int) else None
+            for value in (keys.batch_size, keys.crop_size, keys.num_workers)
+        )
+        self.cache, self.tile, self.seed = keys.cache, keys.tile or None, seed
 
         images = root if isinstance(root, PhotoSet) else _open_checked(self.settings)
         self.classes, self.pixels, self.background = images.classes, images.pixels, images.background
-        self._train_images, self.val_records = images.split("train"), images.split("val")
-        self.train_records = self._train_images  # During a fit with `tile`, these are windows.
+        self.train_records, self.val_records = images.split("train"), images.split("val")
+        self.label_kinds = label_kinds(self.train_records)
+        self._test = images.split_with_faults("test" if "test" in images.split_names else "val")
+        self._split = images.split_record()
+        self.loader: TrainLoader | None = None  # during a fit
         self._windows: Tensor | None = None
-        self.blocks: Blocks | None = None  # during a fit in which no rank holds the whole set
         self._block_size: int | None = None
-        self._next_block: tuple[int, Iterator[Batch]] | None = None
-        self._streams: list[Generator[Batch, None, None]] = []
 
-    def train_dataloader(self) -> "_Epochs | DataLoader[dict[str, Tensor]]":
-        """Outside a Trainer, where no module sets the size, this is a plain loader of square images."""
-        if self.trainer is not None:
-            if self.tile and any(max(record.read_size()) > self.tile for record in self._train_images):
-                self._use_windows(self.tile)
-            return _Epochs(self)
-        recipe = RECIPES["dinov2", False]
-        side = self.settings.get("crop_size") or recipe.crop_size
+    def train_dataloader(self) -> "TrainLoader | DataLoader[dict[str, Tensor]]":
+        """Unless a `WeakSegmenter` has called `start`, this is a plain loader of square images."""
+        if self.loader is not None:
+            return self.loader
+        usual = BUDGETS["dinov2", False]
+        collate = functools.partial(
+            _plain_batch, side=self.crop_size or usual.crop_size, num_classes=len(self.classes)
+        )
         return DataLoader(
             self.train_records,  # type: ignore[arg-type]
-            self.batch_size or recipe.batch_size,
+            self.batch_size or usual.batch_size,
             shuffle=True,
             num_workers=self.num_workers or 0,
-            collate_fn=functools.partial(_plain_batch, side=side, num_classes=len(self.classes)),
+            collate_fn=collate,
         )
 
     def val_dataloader(self) -> "_WholeImages | list[Any]":
         return _WholeImages(self, self.val_records, with_masks=True) if self.val_records else []
 
+    def test_dataloader(self) -> "_WholeImages":
+        """The split "test" if the data has one, and otherwise "val"."""
+        self._test.raise_for_errors()
+        return _WholeImages(self, self._test.records, with_masks=True)
+
     def predict_dataloader(self) -> "_WholeImages":
         return _WholeImages(self, self.val_records or self.train_records, with_masks=False)
+
+    def start(
+        self, shape: BatchShape, encode: Callable[[list[Tensor]], tuple[Tensor, Tensor]]
+    ) -> TrainLoader:
+        """The loader of this fit. With `tile`, its images are windows, which `encode` helps to choose."""
+        trainer, records = self.trainer, self.train_records
+        assert trainer is not None
+        if shape.size < trainer.world_size:
+            raise ValueError(
+                f"batch_size counts the images of all ranks together, so it must be at least "
+                f"{trainer.world_size}, but is {shape.size}."
+            )
+        if self.tile and any(max(record.read_size()) > self.tile for record in records):
+            if self._windows is None:
+                tags, device = (
+                    torch.from_numpy(tag_matrix(records, len(self.classes))),
+                    trainer.strategy.root_device,
+                )
+                chosen = choose_windows(records, tags, self.tile, encode, self.background, device, self.seed)
+                self._windows = torch.tensor(trainer.strategy.broadcast(chosen.tolist()), dtype=torch.int32)
+            records = as_records(self._windows, records)
+        self.loader = TrainLoader(
+            records, tag_matrix(records, len(self.classes)), shape, self.num_workers, trainer
+        )
+        return self.loader
+
+    def cached_order(self, order: Order, phases: Sequence[Sequence[int]]) -> Order | None:
+        """`order` if its set can be cached whole, else blocks if they pay, else None.
+
+        Each phase of the run lists the bytes of one image in each of its tables.
+        """
+        trainer, count = self.trainer, len(order.repeats)
+        assert trainer is not None
+        saved, self._block_size = self._block_size, None
+        if self.cache != "auto":
+            return order if self.cache else None
+        size = room = images_that_fit(trainer, phases, count)
+        if saved is not None and saved <= _LEEWAY_ON_RESUME * room:
+            size = saved
+        elif saved is not None:
+            rank_zero_warn(
+                f"The run began with blocks of {saved:,} images, but the cache now has room for {room:,}. "
+                "From here on, the images come in another order than in an unbroken run."
+            )
+        is_shared_out = trainer.world_size > 1 and count * max(map(sum, phases)) > _MOST_BYTES_ON_EVERY_RANK
+        may_change = trainer.global_step == 0 or saved is not None  # A run that began whole keeps its order.
+        blocks = Blocks(
+            **{key.name: getattr(order, key.name) for key in dataclasses.fields(order)}, size=size
+        )
+        if may_change and (size < count or is_shared_out) and blocks.pays_off:
+            self._block_size = blocks.capacity
+            trainer.print(f"The set is cached in {blocks}.", flush=True)
+            return blocks
+        return order if room >= count else None
+
+    def facts(self) -> DataFacts:
+        sample = self.train_records[:: max(1, len(self.train_records) // _IMAGES_TO_MEASURE)]
+        side = statistics.median_low(max(record.read_size()) for record in sample)
+        entries = {
+            CHECKPOINT_KEY: describe_training_set(self.train_records, len(self.classes)),
+            SPLIT_KEY: self._split,
+        }
+        return DataFacts(self.settings, self.pixels.as_dict(), min(side, self.tile or side), entries)
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.trainer is not None and self.trainer.global_step == 0:
@@ -134,203 +205,21 @@ class TaggedDataModule(LightningDataModule):
         state = {} if self._block_size is None else {"block_size": self._block_size}
         if self._windows is None:
             return state
-        return {**state, "tile": self.tile, "images": len(self._train_images), "windows": self._windows}
+        return {**state, "tile": self.tile, "images": len(self.train_records), "windows": self._windows}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._block_size = state_dict.get("block_size")
-        if (state_dict.get("tile"), state_dict.get("images")) == (self.tile, len(self._train_images)):
+        if (state_dict.get("tile"), state_dict.get("images")) == (self.tile, len(self.train_records)):
             self._windows = state_dict["windows"].cpu()
 
     def teardown(self, stage: str | None = None) -> None:
-        """End the workers."""
-        self.train_records, self.blocks, self._next_block = self._train_images, None, None
+        if self.loader is not None:
+            self.loader.close()
+        self.loader = None
         forget_images()
-        while self._streams:
-            self._streams.pop().close()
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown()
-
-    def facts(self) -> DataFacts:
-        sample = self._train_images[:: max(1, len(self._train_images) // _IMAGES_TO_MEASURE)]
-        image_side = statistics.median_low(max(record.read_size()) for record in sample)
-        images = describe_training_set(self._train_images, len(self.classes))
-        return DataFacts(
-            self.settings, self.pixels.as_dict(), min(image_side, self.tile or image_side), images
-        )
-
-    def in_order(self, side: int | None, stretch: bool, chosen: Tensor | None = None) -> Iterable[Batch]:
-        """Every training image once, or each that is `chosen`, on canvases of `side`."""
-        batches = BatchesInOrder(
-            self.train_records, len(self.classes), side, self._per_rank(), self.seed,
-            stretch=stretch, chosen=None if chosen is None else chosen.numpy(),
-        )  # fmt: skip
-        return self._stream(batches, range(len(batches)))
-
-    def parts_for_ranks(self) -> list[range]:
-        """The images, cut between the batches of `in_order`. Too few to give each rank some stay together."""
-        count, size, ranks = len(self.train_records), self._per_rank(), self._fitting().world_size
-        batches = -(-count // size)
-        ranks = ranks if batches >= ranks else 1
-        cuts = (min(count, batches * rank // ranks * size) for rank in range(ranks + 1))
-        return list(itertools.starmap(range, itertools.pairwise(cuts)))
-
-    def plan_blocks(self, phases: Sequence[Sequence[int]], steps: int) -> None:
-        """Set `blocks` if no rank is to hold the whole set. Each phase lists its tables' bytes an image."""
-        trainer, count, self.blocks = self._fitting(), len(self.train_records), None
-        saved, self._block_size = self._block_size, None
-        if self.cache != "auto" or not phases or (trainer.global_step > 0 and saved is None):
-            return  # A run that began without blocks keeps its order.
-        size = images_that_fit(trainer, phases, count)
-        if saved is not None and saved <= _LEEWAY_ON_RESUME * size:
-            size = saved
-        elif saved is not None:
-            rank_zero_warn(
-                f"The run began with blocks of {saved:,} images, but the cache now has room for {size:,}. "
-                "From here on, the images come in another order than in an unbroken run."
-            )
-        blocks = Blocks(
-            size, count, np.array(self._favoured(), dtype=np.int64),
-            self.seed, steps, self._whole_batch(), trainer.accumulate_grad_batches,
-            trainer.global_rank, trainer.world_size, self._repeats(),
-        )  # fmt: skip
-        is_large = count * max(map(sum, phases)) > _MOST_BYTES_ON_EVERY_RANK
-        if saved is None and trainer.world_size > 1 and is_large:
-            blocks = blocks.trimmed()
-        if blocks.size < count and blocks.pay_off:
-            self.blocks, self._block_size = blocks, blocks.size
-            trainer.print(f"The set is cached in {blocks}.", flush=True)
-
-    def in_block(self, block: int, side: int | None, stretch: bool) -> Iterator[Batch]:
-        """The images that this rank holds in `block`. The workers stay, and read ahead into the next."""
-        blocks = self.blocks
-        assert blocks is not None
-
-        def stream_to(end: int) -> Iterator[Batch]:
-            batches = Batches(
-                self.train_records, len(self.classes), side, blocks.fill_size, self.seed,
-                stretch=stretch, order=blocks.filling,
-            )  # fmt: skip
-            return self._stream(
-                batches, itertools.chain.from_iterable(map(blocks.to_fill, range(block, end)))
-            )
-
-        if side is None:
-            yield from stream_to(block + 1)
-            return
-        ahead, self._next_block = self._next_block, None
-        stream = ahead[1] if ahead and ahead[0] == block else stream_to(blocks.count)
-        yield from itertools.islice(stream, len(blocks.to_fill(block)))
-        self._next_block = block + 1, stream
-
-    def _use_windows(self, tile: int) -> None:
-        trainer = self._fitting()
-        if self._windows is None:
-            chosen = choose_windows(trainer.lightning_module, self._train_images, tile, self.seed)
-            self._windows = torch.tensor(trainer.strategy.broadcast(chosen.tolist()), dtype=torch.int32)
-        self.train_records = as_records(self._windows, self._train_images)
-
-    def _from_this_step(self) -> Iterator[Batch]:
-        trainer = self._fitting()
-        feed: Any = trainer.lightning_module.feed
-        side = None if feed.sources.has_images or self.blocks else feed.canvas_side
-        share = slice(trainer.global_rank, None, trainer.world_size)
-        batches = Batches(
-            self.train_records, len(self.classes), side, self._whole_batch(), self.seed, share, feed.stretch,
-            self.blocks.images_at if self.blocks else None, self._favoured(), self._repeats(),
-        )  # fmt: skip
-        per_step = trainer.accumulate_grad_batches
-        if self.blocks is None:
-            return self._stream(batches, itertools.count(trainer.global_step * per_step))
-        # A batch must come from its step's block, even if the end of an epoch has cut earlier steps short.
-        within_step = itertools.cycle(range(per_step))
-        return self._stream(batches, (trainer.global_step * per_step + number for number in within_step))
-
-    def _favoured(self) -> list[int]:
-        """The labelled images, if they have a loss of their own: one that seldom applies upsets the head."""
-        module: Any = self._fitting().lightning_module
-        if not module.method.label_weight:
-            return []
-        return [index for index, record in enumerate(self.train_records) if record.has_labels]
-
-    def _repeats(self) -> np.ndarray | None:
-        """Masks and boxes make the seeds tight, which leaves the head too few pixels of small, rare things.
-
-        Uncorrected seeds are too wide, and the head would learn that from repeats.
-        """
-        module: Any = self._fitting().lightning_module
-        if not isinstance(module.seeds, EnsembleSeeds) or not has_outlines(self.train_records):
-            return None
-        return repeats_of_rare_tags(tag_matrix(self.train_records, len(self.classes)))
-
-    def _stream(self, batches: Batches, positions: Iterable[int]) -> Iterator[Batch]:
-        trainer, workers = self._fitting(), self.num_workers
-        device = trainer.strategy.root_device
-        if batches.side is None:
-            workers = 0
-        elif workers is None:
-            images = len(range(batches.batch_size)[batches.share])
-            workers = default_workers(device, trainer.num_devices, images * 3 * batches.side**2)
-        self._streams.append(load_batches(batches, positions, workers, pin=device.type == "cuda"))
-        return self._streams[-1]
-
-    def _fitting(self) -> Trainer:
-        assert self.trainer is not None
-        return self.trainer
-
-    def _whole_batch(self) -> int:
-        trainer = self._fitting()
-        module: Any = trainer.lightning_module
-        size = self.batch_size
-        if size is None:
-            kind = kind_of(module.family, module.method.seeds)
-            size = RECIPES[kind, trainer.strategy.root_device.type == "cuda"].batch_size
-        if size < trainer.world_size:
-            raise ValueError(
-                f"batch_size counts the images of all ranks together, so it must be at least "
-                f"{trainer.world_size}, but is {size}."
-            )
-        return size
-
-    def _per_rank(self) -> int:
-        return -(-self._whole_batch() // self._fitting().world_size)
-
-
-def data_module_of(trainer: Any) -> TaggedDataModule | None:
-    return trainer.datamodule if isinstance(trainer.datamodule, TaggedDataModule) else None
-
-
-class _Epochs:
-    """One endless stream of batches, cut into epochs. It starts at the step where the trainer stands."""
-
-    def __init__(self, data: TaggedDataModule) -> None:
-        self.data = data
-        self._stream: Iterator[Batch] | None = None
-
-    def __len__(self) -> int:
-        """Whole steps that show each image about once. A Trainer that counts only steps may ask for more."""
-        trainer = self.data._fitting()
-        per_step = trainer.accumulate_grad_batches
-        steps = -(-len(self.data.train_records) // (self.data._whole_batch() * per_step))
-        if trainer.max_steps > 0 and trainer.max_epochs == -1:
-            if trainer.check_val_every_n_epoch is None:
-                steps = trainer.max_steps
-            elif isinstance(trainer.val_check_interval, int):
-                steps = max(steps, -(-trainer.val_check_interval // per_step))
-        return steps * per_step
-
-    def __iter__(self) -> Iterator[Batch]:
-        # A generator, so that this runs only once the step is restored and the caches are filled.
-        self._stream = self._stream or self.data._from_this_step()
-        for _ in range(len(self)):
-            yield next(self._stream)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Tells Lightning that a resume in the middle of an epoch is exact. The step is all the state."""
-        return {}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        pass
 
 
 class _WholeImages:
@@ -370,7 +259,7 @@ def _plain(key: str, value: Any) -> Any:
 
 def _open_checked(settings: Mapping[str, Any]) -> PhotoSet:
     images = open_dataset(settings)
-    report = check_dataset(images, ("train", "val"), progress=False)
+    report = check_dataset(images, ("train", "val"))
     report.raise_for_errors()
     for warning in report.warnings:
         warnings.warn(warning, stacklevel=3)

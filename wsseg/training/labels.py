@@ -1,17 +1,17 @@
 """The masks, boxes and points that a user gave for a few training images, as a step sees them."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from wsseg.data import IGNORED, Record
-from wsseg.method.targets import IGNORE
+from wsseg.method.maps import IGNORE
+from wsseg.models.canvas import covered
 from wsseg.training.augment import Crop
 from wsseg.training.batches import Batch
-from wsseg.training.canvas import covered
+from wsseg.workers import map_ahead
 
 _POINT_RADIUS = 0.006  # of the canvas: about one pixel of the mask head
 
@@ -24,14 +24,12 @@ class TrueLabels:
         self.images = torch.tensor(labelled)
         self._rows = torch.zeros(len(records), dtype=torch.long, device=device)
         self._rows[labelled] = torch.arange(1, len(labelled) + 1, device=device)
-        with ThreadPoolExecutor() as pool:
-            masks, boxes, boxed = zip(
-                *pool.map(lambda index: _on_canvas(records[index], side // 2, stretch), labelled), strict=True
-            )
+        placed = map_ahead(lambda index: _on_canvas(records[index], side // 2, stretch), labelled)
+        masks, boxes, boxed = zip(*placed, strict=True)
         self._tables = {
             "true_mask": torch.stack([torch.full_like(masks[0], IGNORED), *masks]),
             "true_boxes": torch.nn.utils.rnn.pad_sequence([torch.zeros(1, 5), *boxes], batch_first=True),
-            "is_boxed": torch.tensor([False, *boxed]),
+            "has_boxes": torch.tensor([False, *boxed]),
         }
         self._tables = {name: table.to(device) for name, table in self._tables.items()}
 
@@ -40,9 +38,11 @@ class TrueLabels:
         return {name: table[rows] for name, table in self._tables.items()}
 
 
-def has_outlines(records: Sequence[Record]) -> bool:
-    """Whether any image has a mask or a box. Unlike clicks, they tell how large things are."""
-    return any(one.label_source and (one.label_source.mask or one.label_source.boxes) for one in records)
+def label_kinds(records: Sequence[Record]) -> set[str]:
+    """Which of "masks", "boxes" and "points" any image has."""
+    sources = [record.label_source for record in records if record.label_source]
+    kinds = {"masks": "mask", "boxes": "boxes", "points": "points"}
+    return {kind for kind, field in kinds.items() if any(getattr(source, field) for source in sources)}
 
 
 def known_pixels(inputs: Batch, crop: Crop, side: int) -> Tensor | None:
@@ -57,8 +57,8 @@ def known_pixels(inputs: Batch, crop: Crop, side: int) -> Tensor | None:
     within = (2 * crop.centres(side)[:, None] - starts - ends).abs() < widths
     rows, columns = within.float().unbind(dim=2)  # (N, B, side)
     rows = rows[:, :, None] * (boxes[:, :, :1] == classes + 1)[..., None]  # (N, B, C, side)
-    in_box = torch.einsum("nbcy,nbx->ncyx", rows, columns) > 0
-    known = torch.where(inputs["is_boxed"][:, None, None, None] & ~in_box, 0, IGNORE)
+    in_box = crop.orient(torch.einsum("nbcy,nbx->ncyx", rows, columns) > 0)
+    known = torch.where(inputs["has_boxes"][:, None, None, None] & ~in_box, 0, IGNORE)
     mask = crop.labels(inputs["true_mask"][:, None], side)
     known = torch.where(mask == IGNORED, known, (mask == classes[:, None, None] + 1).float())
     return known.masked_fill_(~crop.valid(side), IGNORE)

@@ -1,75 +1,67 @@
-"""The Lightning module: classify, make pseudo-labels, and train the mask head, phase by phase."""
+"""The Lightning module: it builds and holds the parts, and lets a Trainer drive `pipeline`."""
 
 import copy
 import dataclasses
-import functools
 import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
+from lightning.fabric.plugins.precision.utils import _DtypeContextManager
 from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from wsseg.checkpoint import describe, migrate, without_absolute_paths
 from wsseg.config.inference import InferenceSettings
+from wsseg.config.method import MethodSettings
+from wsseg.config.model import PRETRAINED
+from wsseg.config.resolve import Facts, given_weights, model_name, resolve, unread_keys
+from wsseg.inference.loading import open_checkpoint
 from wsseg.inference.predictor import Predictor
-from wsseg.method import Loss, Refiner, Seeds, Step
-from wsseg.method.losses import default_losses
-from wsseg.method.optimizer import build_optimizer
-from wsseg.method.parts import as_module, checked_loss
-from wsseg.method.pseudo_labels import Thresholds, default_refiners, default_seeds, make_pseudo_labels
+from wsseg.method import Loss, Refiner, Seeds
+from wsseg.method.optimizer import build_optimizer, freeze_leading
+from wsseg.method.protocols import name_of
 from wsseg.method.schedule import Schedule
-from wsseg.method.seeds.ensemble import EnsembleSeeds
-from wsseg.method.settings import Method
-from wsseg.method.targets import IGNORE
-from wsseg.method.teaching import as_winners
-from wsseg.models.defaults import PRETRAINED
+from wsseg.method.student import update_average
+from wsseg.models import Network, create_network
+from wsseg.models.spec import backbone_family
 from wsseg.nn import CPGSwitch
-from wsseg.training.batches import Batch, checked_images
-from wsseg.training.checkpoints import (
-    Checkpoint,
-    checked_classes,
-    entries_for,
-    first_network,
-    load_teacher,
-    restore_entries,
-    saved_arguments,
-)
-from wsseg.training.datamodule import DataFacts, data_module_of
-from wsseg.training.defaults import RECIPES, Recipe, choose_method, default_inference, kind_of
-from wsseg.training.feed import Feed
-from wsseg.training.figures import Figures, sum_areas
+from wsseg.training import arguments, checkpoints
+from wsseg.training.batches import Batch, checked_images, on_canvases
+from wsseg.training.datamodule import DataFacts, TaggedDataModule
 from wsseg.training.gradients import clip_gradients, reaching
-from wsseg.training.idle_keys import check_keys
-from wsseg.training.labels import known_pixels
-from wsseg.training.replay import ReplayedStep, replay_of
+from wsseg.training.graph import ReplayedStep, Watch, replayed
+from wsseg.training.loader import BatchShape
+from wsseg.training.memory import keep_freed_pages
+from wsseg.training.metrics import TrainMetrics
+from wsseg.training.pipeline import TrainingPipeline
+from wsseg.training.preparer import BatchPreparer, sides_for, uses_tokens
 from wsseg.training.validation import Predictions, Validation
 
 _ANY_LENGTH = 10**6  # Which phases a run has does not depend on its length.
-
-
-def _planes(logits: Tensor) -> Tensor:
-    """The losses and the switch are fastest on whole planes."""
-    return logits.to(torch.float32, memory_format=torch.contiguous_format)
+_COST_OF_TUNING = 8  # times that of a step on cached features
 
 
 class WeakSegmenter(LightningModule):
     """Learns masks from tags, under any Trainer. Its phases are fractions of the Trainer's length.
 
     It takes a `TaggedDataModule`, or loaders of `{"image": floats (N, 3, H, W) from 0 to 1, "tags": (N, C)}`.
-    Validation logs "val/tag_map", and "val/miou" (0 to 100) if batches have a "mask" (N, H, W) in which k is
-    `classes[k - 1]`, 0 is background and 255 is ignored. `wsseg.load` opens its checkpoints.
+    Validation logs "val/tag_map" and, from 0 to 100, "val/miou" and "val/foreground_miou" if batches have a
+    "mask" (N, H, W) in which k is `classes[k - 1]`, 0 is background and 255 is ignored. `wsseg.load` opens
+    its checkpoints.
 
     Args:
         classes: the names of the C classes.
         backbone: a name such as "resnet50" or "timm/<name>", or an `nn.Module`. The default is DINOv2.
         weights: the backbone's: "pretrained", a file, folder or hub name, or None for random ones.
         seeds: "ensemble", "cam", "cpg", or a part: `seeds(step)` gives maps (N, C, h, w) from 0 to 1.
-        refiners: parts, in place of the random walk and colour refinement: `refiner(step, maps)` gives maps.
+        refiners: the whole list, of "walk", "colour", "contour", "correction" and parts, for which
+            `refiner(step, maps)` gives maps.
         extra_losses: parts by name: `loss(step)` is a scalar that is added and logged. Their weights train.
         method: keys of the `method` config to change, such as `{"high": 0.7}`, or the name of a preset.
         model: keys of the `model` config to change, such as `{"head_channels": 128}`.
@@ -78,6 +70,10 @@ class WeakSegmenter(LightningModule):
         teacher: a checkpoint, or a model from `wsseg.load`, whose maps are distilled in place of seeds.
         init: a checkpoint whose network it starts from. Classes are matched by name.
         cuda_graph: on a GPU, record each phase's step and replay it, if all parts are safe to replay.
+
+    Attributes:
+        config: the resolved settings. Those that follow the device or the data are final once a fit starts.
+        findings: what the parts' `fit` returned.
 
     Example:
         >>> data = wsseg.TaggedDataModule("photos")
@@ -93,58 +89,62 @@ class WeakSegmenter(LightningModule):
         *,
         weights: str | os.PathLike[str] | None = PRETRAINED,
         seeds: str | Seeds | None = None,
-        refiners: Sequence[Refiner] | None = None,
+        refiners: Sequence[str | Refiner] | None = None,
         extra_losses: Mapping[str, Loss] | None = None,
-        method: str | Mapping[str, Any] | Method | None = None,
+        method: str | Mapping[str, Any] | None = None,
         model: Mapping[str, Any] | None = None,
         inference: Mapping[str, Any] | None = None,
         crop_size: int | None = None,
         teacher: str | os.PathLike[str] | Predictor | None = None,
-        init: Checkpoint | None = None,
+        init: str | os.PathLike[str] | Mapping[str, Any] | None = None,
         cuda_graph: bool = True,
     ) -> None:
         super().__init__()
-        self.classes = checked_classes(classes)
-        self.teacher = load_teacher(teacher, self.classes)
-        method_for = functools.partial(choose_method, method, seeds, has_teacher=teacher is not None)
-        start = first_network(classes, backbone, weights, model or {}, init, method_for)
-        self.network, self.model_config, self.family = start.network, start.model_config, start.family
-        self.method = method_for(self.family)
-        self.crop_size = crop_size or start.crop_size  # 0 until the device is known
-        self.inference, self.cuda_graph = dict(inference or {}), cuda_graph
-        self.run_config: dict[str, Any] | None = None  # for checkpoints, in place of the module's own keys
-        self.data_facts = DataFacts()
+        self.classes, self.cuda_graph = checkpoints.checked_classes(classes), cuda_graph
+        self.teacher = checkpoints.load_teacher(teacher, self.classes)
+        own = backbone if isinstance(backbone, nn.Module) else None
+        start = open_checkpoint(init, own) if isinstance(init, str | os.PathLike) else init
+        self._given: dict[str, Any] = {
+            "data": {"crop_size": crop_size},
+            "model": arguments.given_model(model, backbone, weights),
+            "method": arguments.given_method(method, seeds, refiners, extra_losses),
+            "inference": dict(inference or {}),
+            "teacher": teacher is not None,
+        }
+        facts = Facts(torch.cuda.is_available(), init=start["wsseg"] if start else {})
+        name, source = model_name(self._given, facts), given_weights(self._given, facts)
+        family = backbone_family(name, source) if own is None else backbone_family(own, weights)
+        self._facts = dataclasses.replace(facts, family=family)
 
-        self.seeds = (
-            default_seeds(self.method) if isinstance(seeds, str | None) else as_module(seeds, "seeds")
+        model = resolve(self._given, self._facts)["model"]
+        if start is None:
+            self.network = create_network(model, len(self.classes), own)
+        else:
+            self.network = checkpoints.network_from(start, model, self.classes, own)
+        self._given["model"] = model | {key: self.network.spec.get(key) for key in ("vit", "layers")}
+        self._tunable = [each for each in self.network.backbone.parameters() if each.requires_grad]
+        self._settle()
+
+        self.seeds = arguments.built(self.method.seeds if seeds is None else seeds, "seeds", self.method)
+        refiners = self.method.refiners if refiners is None else refiners  # type: ignore[assignment]
+        self.refiners = nn.ModuleList(
+            arguments.built(each, "refiners", self.method) for each in refiners or ()
         )
-        refiners = default_refiners(self.method, self.seeds) if refiners is None else refiners
-        self.refiners = nn.ModuleList(as_module(refiner, "refiners") for refiner in refiners)
-        self.losses = nn.ModuleDict(default_losses(self.method))
-        self.extra_losses = nn.ModuleDict()
-        for name, loss in (extra_losses or {}).items():
-            if name in ("loss", "areas", *self.losses):
-                raise ValueError(f"extra_losses cannot have the name {name!r}, which wsseg logs itself.")
-            self.extra_losses[name] = as_module(loss, "extra_losses")
+        self.extra_losses = arguments.built_losses(extra_losses or {})
         bound = self.method.switch_min_loss
         self.switch = CPGSwitch(self.method.switch_tau, math.inf if bound is None else bound)
+        has_seeds = self.schedule.teach > 0
+        stays_frozen = uses_tokens(self.network, self.schedule, self.schedule.teach - 1)
+        if has_seeds and getattr(self.seeds, "is_static", False) and not stays_frozen:
+            raise ValueError(
+                f"{name_of(self.seeds)} needs the features of a frozen transformer, such as "
+                "model=dinov2_small with method.freeze_backbone=true. Otherwise choose method.seeds=cam."
+            )
 
-        self.schedule = Schedule.plan(self.method, _ANY_LENGTH, has_teacher=teacher is not None)
-        shared: list[object] = [self.network.spec]  # which ensemble seeds still adapt
-        if self.schedule.backbone == self.schedule.end:
-            shared.append(self.network.backbone.requires_grad_(False))
-        # A head that learns from its own live output drifts. A copy that changes only between rounds cannot.
-        self.snapshot = None
-        if self.schedule.snapshots:
-            self.snapshot = copy.deepcopy(self.network, {id(each): each for each in shared})
-            self.snapshot.requires_grad_(False)
-        check_keys(self, method)
-        self.figures = Figures(self.classes)
+        self.run_config: dict[str, Any] | None = None  # for checkpoints, in place of `config`
+        self.findings: dict[str, Any] = {}
+        self.data_facts, self.metrics = DataFacts(), TrainMetrics(self.classes)
         self._replay: ReplayedStep | None = None
-        plain_method = dataclasses.asdict(self.method)
-        self.save_hyperparameters(
-            {"classes": list(self.classes), "model": self.model_config, "method": plain_method}
-        )
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Images (N, 3, H, W) from 0 to 1 -> mask logits (N, C, H / 4, W / 4) and tag logits (N, C)."""
@@ -153,63 +153,14 @@ class WeakSegmenter(LightningModule):
     # One step
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        inputs = self.feed.inputs(batch, batch_idx)
-        self._replays = self._replay is not None and self._replay.fits()
-        outputs = self._replay(inputs) if self._replay and self._replays else self._step(inputs)
-        self.figures.add(outputs)
+        with _DtypeContextManager(torch.float32):  # Pseudo-labels need it, also beside 16-bit weights.
+            inputs = self._pipeline.preparer.inputs(batch, batch_idx)
+            self._replays = self._replay is not None and self._replay.fits()
+            outputs = self._replay(inputs) if self._replay and self._replays else self._pipeline(inputs)
+        self.metrics.add(outputs)
         if isinstance(self.trainer.strategy, ParallelStrategy) and not self._replays:
             return reaching(outputs["loss"], self.parameters())
         return outputs["loss"]
-
-    @property
-    def runs_mask_head(self) -> bool:
-        return self.global_step >= self.schedule.masks or len(self.extra_losses) > 0
-
-    def _step(self, inputs: Batch) -> Batch:
-        """The losses and the masks' areas. Within a phase, it launches the same kernels every time."""
-        tags, areas = inputs["tags"], {}
-        crop, images, features = self.feed.look(inputs)
-        coarse_valid = crop.valid(features.deep.shape[2])
-        class_logits, tag_logits = self.network.tag_head(features.deep, coarse_valid)
-        logits: Any = None
-        if self.runs_mask_head:
-            logits = _planes(self.feed.segment(features, images, self.feed.dropout(inputs)))
-        valid = coarse_valid if logits is None else crop.valid(logits.shape[2])
-        step = Step(
-            images, tags, valid, features.deep, class_logits, logits,
-            tag_logits, coarse_valid, features, self.network,
-            inputs.get("seeds"), None if logits is None else known_pixels(inputs, crop, logits.shape[2]),
-        )  # fmt: skip
-        if self.global_step >= self.schedule.masks:
-            with torch.no_grad():
-                thresholds = Thresholds(self.method.low, self.method.high, self.has_background)
-                if "labels" in inputs:
-                    taught = as_winners(crop.labels(inputs["labels"], logits.shape[2]))
-                    labels = seed_labels = thresholds(step, taught)
-                else:
-                    labels, seed_labels = make_pseudo_labels(
-                        step, thresholds, self.seeds, self.refiners, self.switch, self._snapshot_logits(step)
-                    )
-                areas["areas"] = sum_areas(logits > 0, seed_labels > IGNORE, tags, valid)
-            step = dataclasses.replace(step, pseudo_labels=labels)
-        losses = {}
-        for name, part in (*self.losses.items(), *self.extra_losses.items()):
-            if (loss := part(step)) is not None:
-                losses[name] = checked_loss(part, loss)
-        return {"loss": torch.stack(list(losses.values())).sum(), **losses, **areas}
-
-    @property
-    def has_background(self) -> bool:
-        return self.inference.get("background") is not False
-
-    def _snapshot_logits(self, step: Step) -> Tensor | None:
-        if self.snapshot is None or self.global_step < self.schedule.switch:
-            return None
-        if isinstance(self.seeds, EnsembleSeeds) and not self.seeds.switches:
-            return None
-        tuned = self.global_step >= self.schedule.backbone
-        features = self.snapshot.encode(step.images) if tuned else step.levels
-        return _planes(self.snapshot.segment(features, step.images))
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         if self._replay is not None and self._replays and self._replay.replaces_backward:
@@ -218,14 +169,12 @@ class WeakSegmenter(LightningModule):
             super().backward(loss, *args, **kwargs)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        if isinstance(
-            self.trainer.strategy, ParallelStrategy
-        ):  # Zero gradients would still decay the weights.
-            if not self.runs_mask_head:
+        if isinstance(self.trainer.strategy, ParallelStrategy):  # Zero gradients would still decay weights.
+            if not self._pipeline.runs_mask_head:
                 self.network.mask_head.zero_grad()
             if self.global_step < self.schedule.backbone:
                 self.network.backbone.zero_grad()
-        self.figures.log_if_due(self)
+        self.metrics.log_if_due(self, self.schedule, self.switch, self.inference.background)
 
     def configure_gradient_clipping(
         self,
@@ -235,26 +184,73 @@ class WeakSegmenter(LightningModule):
     ) -> None:
         clip_gradients(self.trainer, optimizer, gradient_clip_val, gradient_clip_algorithm)
 
-    # A run
+    def _update_average(self, *_: Any) -> None:
+        if self.average is not None and self.global_step >= self.schedule.average:
+            update_average(self.average, self.network, self.method.average_rate)
 
-    @property
-    def recipe(self) -> Recipe:
-        return RECIPES[kind_of(self.family, self.method.seeds), self.device.type == "cuda"]
+    # Settings
+
+    def _settle(self) -> None:
+        """Resolve the settings with what is known by now."""
+        self.config = config = resolve(self._given, self._facts)
+        self.inference = InferenceSettings.from_dict(config["inference"])
+        if (method := MethodSettings.from_dict(config["method"])) != getattr(self, "method", None):
+            self.method, self.schedule = method, Schedule.plan(method, _ANY_LENGTH, self.teacher is not None)
+            self._freeze_and_copy()
+        logged = {"classes": list(self.classes), "model": config["model"], "method": config["method"]}
+        self.save_hyperparameters(without_absolute_paths(logged))
+
+    def _freeze_and_copy(self) -> None:
+        """A network that learns from its own live output drifts, so it learns from copies."""
+        backbone, schedule = self.network.backbone, self.schedule
+        for parameter in self._tunable:
+            parameter.requires_grad_(True)
+        is_tuned = schedule.backbone < schedule.end
+        freeze_leading(backbone, self.method.frozen_share if is_tuned else 1)
+        shared = (
+            [each for each in backbone.parameters() if not each.requires_grad] if is_tuned else [backbone]
+        )
+
+        def copied() -> Network:
+            return copy.deepcopy(self.network, {id(each): each for each in shared}).requires_grad_(False)
+
+        self.snapshot = copied() if schedule.snapshots else None
+        self.average = copied() if schedule.average < schedule.end else None
 
     def setup(self, stage: str) -> None:
-        for network in (self.network, self.snapshot, getattr(self.teacher, "network", None)):
+        self._facts = dataclasses.replace(self._facts, on_gpu=self.device.type == "cuda")
+        if (data := self._data) is not None:
+            if data.classes != self.classes:
+                raise ValueError(
+                    f"The module has the classes {self.classes}, but the data has {data.classes}."
+                )
+            self._facts = dataclasses.replace(
+                self._facts, labels=data.label_kinds, background=data.background
+            )
+            crop_size = self._given["data"]["crop_size"] or data.crop_size
+            self._given["data"] = {"crop_size": crop_size, "batch_size": data.batch_size, "tile": data.tile}
+        self._settle()
+        for network in (self.network, self.snapshot, self.average, getattr(self.teacher, "network", None)):
             if network is not None:
                 network.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        data = data_module_of(self.trainer)
-        if data is not None and data.classes != self.classes:
-            raise ValueError(f"The module has the classes {self.classes}, but the data has {data.classes}.")
-        self.crop_size = self.crop_size or (data and data.settings.get("crop_size")) or self.recipe.crop_size
-        if data is not None and self.inference.get("background") is None:
-            self.inference["background"] = data.background
-        if data is not None and data.tile and self.inference.get("tile") is None:
-            self.inference["tile"] = data.tile
+        if stage == "fit":
+            for warning in unread_keys(self.config):
+                rank_zero_warn(warning)
+            self._given = dict(self.config)  # A later validation keeps the settings that it was trained with.
+
+    @property
+    def _data(self) -> TaggedDataModule | None:
+        data = getattr(self.trainer, "datamodule", None)
+        return data if isinstance(data, TaggedDataModule) else None
+
+    # A run
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
+        if self._data is not None:  # Here the weights are restored, and the epoch's length is not yet needed.
+            _, side = sides_for(self.config["data"]["crop_size"], self.method, self.network)
+            self._data.start(
+                BatchShape(self.config["data"]["batch_size"], side, self.method.stretch), self._look_at
+            )
         length = self.trainer.estimated_stepping_batches
         if not 0 <= length < math.inf:
             raise ValueError("The method's phases are fractions of the run. Give the Trainer max_steps.")
@@ -262,18 +258,37 @@ class WeakSegmenter(LightningModule):
         ours = set(self.network.parameters())
         others = [each for each in self.parameters() if each.requires_grad and each not in ours]
         optimizer, scheduler = build_optimizer(self.network, others, self.method, self.schedule, self.device)
+        optimizer.register_step_post_hook(self._update_average)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
+    def _look_at(self, crops: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """uint8 crops -> their canvases from 0 to 1, and the features at all depths."""
+        side, _ = sides_for(self.config["data"]["crop_size"], self.method, self.network)
+        canvases = on_canvases(crops, side, stretch=True)["image"].to(self.device) / 255
+        features = self.predictor().encode(canvases)
+        return canvases, torch.cat(features.by_depth(), dim=3).permute(0, 3, 1, 2)
+
     def on_train_start(self) -> None:
-        data = data_module_of(self.trainer)
+        data = self._data
         self.data_facts = DataFacts() if data is None else data.facts()
+        if self.device.type == "cpu":
+            keep_freed_pages()
+        preparer = BatchPreparer(self, self.config["data"]["crop_size"], self.trainer, data)
+        self._pipeline = pipeline = TrainingPipeline(self, preparer, self.config["model"]["compile"])
         self.network.train()
-        self.feed = Feed(self, data)
-        self.feed.enter(self.global_step)
-        self._replay = replay_of(self._step, self)
+        pipeline.enter(self.global_step)
+        if self.cuda_graph and data is not None:
+            self._replay = replayed(pipeline, self, Watch(self, pipeline.called_parts, pipeline.phase))
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        self.feed.enter(self.global_step)
+        self._pipeline.enter(self.global_step)
+
+    def work_done(self) -> float:
+        """The share of the run's training time that should have passed."""
+        step, end = self.global_step, self.schedule.end
+        cheap = self.schedule.backbone if uses_tokens(self.network, self.schedule, 0) else 0
+        done, total = (min(each, cheap) + _COST_OF_TUNING * max(0, each - cheap) for each in (step, end))
+        return done / max(1, total)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self.global_step == self.trainer.max_steps:
@@ -281,17 +296,13 @@ class WeakSegmenter(LightningModule):
 
     def on_train_end(self) -> None:
         self._replay = None
-        del self.feed  # and with it the caches
+        del self._pipeline  # and with it the caches
 
     # Validation and prediction
 
     def predictor(self) -> Predictor:
         """The network as it stands, as `wsseg.load` would give it."""
-        crop_size = self.crop_size or self.recipe.crop_size
-        settings = InferenceSettings.from_dict(
-            default_inference(self.family, crop_size, dataclasses.asdict(self.method))
-        )
-        return Predictor(self.network, self.classes, settings.updated(self.inference))
+        return Predictor(self.network, self.classes, self.inference)
 
     def on_validation_epoch_start(self) -> None:
         self._validation = Validation(self.predictor(), self.trainer)
@@ -300,8 +311,15 @@ class WeakSegmenter(LightningModule):
         self._validation.add(batch)
 
     def on_validation_epoch_end(self) -> None:
-        self.log_dict(self._validation.scores(), prog_bar=True, sync_dist=True, reduce_fx="max")
+        scores = self._validation.scores("test" if self.trainer.testing else "val")
+        self.log_dict(scores, prog_bar=True, sync_dist=True, reduce_fx="max")
         del self._validation
+
+    on_test_epoch_start, test_step, on_test_epoch_end = (
+        on_validation_epoch_start,
+        validation_step,
+        on_validation_epoch_end,
+    )
 
     def predict_step(self, batch: Mapping[str, Any], batch_idx: int, dataloader_idx: int = 0) -> Predictions:
         """A list with one prediction for each image of the batch, as `wsseg.load(...).predict` gives."""
@@ -310,15 +328,48 @@ class WeakSegmenter(LightningModule):
     # Checkpoints
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update(entries_for(self))
+        """Adds all that prediction and scoring need besides the weights, as plain values."""
+        facts, own = self.data_facts, self.config
+        config = self.run_config or {
+            "data": {**facts.settings, "crop_size": own["data"]["crop_size"]},
+            "model": own["model"],
+            "method": own["method"],
+        }
+        checkpoint["wsseg"] = describe(
+            self.network.spec, self.classes, self.inference, config,
+            pixels=facts.pixels, image_side=facts.image_side, findings=self.findings,
+        )  # fmt: skip
+        checkpoint |= facts.entries
+        if self.global_step >= self.schedule.end:  # The copies have done their work, and are large.
+            weights = checkpoint["state_dict"]
+            for key in [key for key in weights if key.startswith(checkpoints.COPIES)]:
+                del weights[key]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        restore_entries(self, checkpoint)
+        migrate(checkpoint)
+        saved = checkpoint["wsseg"]
+        if tuple(saved["classes"]) != self.classes:
+            raise ValueError(
+                f"The checkpoint has the classes {saved['classes']}, and the module {list(self.classes)}. "
+                "To add or drop classes, start from it with init= instead."
+            )
+        self.findings, self.data_facts = saved["findings"], DataFacts.stored_in(checkpoint)
+        checkpoints.fit_to_module(checkpoint["state_dict"], self.state_dict())
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
-        """Open any checkpoint of wsseg, with no download. Only a custom `backbone=` must be given again."""
-        saved = saved_arguments(checkpoint_path, kwargs.get("backbone"))
+        """Open any checkpoint of wsseg, with no download. Give a custom `backbone=` again."""
+        own = kwargs.get("backbone")
+        start = open_checkpoint(checkpoint_path, own if isinstance(own, nn.Module) else None)
+        saved = start["wsseg"]
+        method = arguments.without_users_parts(saved["config"].get("method", {}))
+        again = {
+            "classes": saved["classes"],
+            "init": start,
+            "model": None,
+            "method": method,
+            "inference": saved["inference"],
+        }
         return super().load_from_checkpoint(
-            checkpoint_path, *args, **{**saved, "weights_only": True, **kwargs}
+            checkpoint_path, *args, **{**again, "weights_only": True, **kwargs}
         )

@@ -26,7 +26,9 @@ class Validation:
         self._confusion = np.zeros((size + 1, size + 1), np.int64)
         self._tags = empty_tag_histogram(size)
         # Lightning's sampler repeats some images, to give every rank the same number.
-        sampler = getattr(trainer.val_dataloaders, "sampler", None)
+        sampler = getattr(
+            trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders, "sampler", None
+        )
         self._left: float = math.inf
         if isinstance(sampler, DistributedSampler):
             self._left = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
@@ -35,29 +37,28 @@ class Validation:
         size = len(self._predictor.classes)
         images, tags = checked_images(batch), checked_tags(batch, size).cpu().numpy() > 0
         truths = batch.get("mask", [None] * len(images))
-        for found, present, truth in zip(self._predictor.label(images), tags, truths, strict=True):
+        for found, present, truth in zip(self._predictor.segment(images), tags, truths, strict=True):
             self._left -= 1
             if self._left < 0:
                 break
-            count_tags(self._tags, found.tags.cpu().numpy(), present)
+            count_tags(self._tags, found.tags, present)
             if truth is not None:
-                self._confusion += confusion_matrix(
-                    truth.byte().cpu().numpy(), found.mask.cpu().numpy(), size
-                )
+                self._confusion += confusion_matrix(truth.byte().cpu().numpy(), found.mask, size)
 
-    def scores(self) -> dict[str, float]:
-        """Over all ranks, from 0 to 100. Without masks there is no "val/miou"."""
+    def scores(self, prefix: str) -> dict[str, float]:
+        """Over all ranks, from 0 to 100. Without masks there is no mIoU."""
         strategy = self._trainer.strategy
         confusion, tags = (
             strategy.reduce(torch.from_numpy(counts).to(strategy.root_device), reduce_op="sum").cpu().numpy()
             for counts in (self._confusion, self._tags)
         )
-        scores = {"val/tag_map": mean_of_defined(tag_average_precision(tags))}
+        scores = {f"{prefix}/tag_map": mean_of_defined(tag_average_precision(tags))}
         if confusion.any():
-            scores["val/miou"] = mean_iou(confusion, self._predictor.settings.background)
+            scores[f"{prefix}/miou"] = mean_iou(confusion, self._predictor.settings.background)
+            scores[f"{prefix}/foreground_miou"] = mean_iou(confusion, False)
             if not (confusion[1:].any() or self._trainer.sanity_checking):
                 rank_zero_warn(
-                    "The validation masks show no object, so val/miou says nothing of the classes."
+                    f"The true masks show no object, so {prefix}/miou says nothing of the classes."
                 )
         return scores
 

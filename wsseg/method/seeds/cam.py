@@ -4,8 +4,8 @@ import math
 
 from torch import Tensor, nn
 
+from wsseg.method.maps import peak_at_one
 from wsseg.method.step import Step
-from wsseg.method.targets import peak_at_one
 from wsseg.models.heads import against_background
 
 

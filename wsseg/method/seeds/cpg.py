@@ -3,37 +3,42 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from wsseg.config.fields import Fraction, PositiveCount
+from wsseg.method.maps import peak_at_one
+from wsseg.method.protocols import Part
 from wsseg.method.step import Step
-from wsseg.method.targets import peak_at_one
 
 # WS-JDS takes a scaled gradient above the first as object, and below the second as background.
 CPG_OBJECT, CPG_BACKGROUND = 0.1, 0.005
 
 
-class CpgSeeds(nn.Module):
+@dataclass(eq=False)
+class CpgSeeds(Part):
     """The gradient of each tag's score by the image: `Step` -> (N, C, H / 4, W / 4).
 
-    Args:
-        classes: how many tags of each image get a seed, the likeliest first. The number is fixed, so that no
-            shape depends on a value on the device.
-        tau: a tag whose probability is lower gets none.
-        low, high: the pseudo-labels' thresholds, to which WS-JDS's two levels are mapped.
+    Gradients are finer than the features, so these seeds do best with no random walk after them.
 
     Example:
-        >>> wsseg.WeakSegmenter(classes, "resnet50", seeds=CpgSeeds(classes=3))
+        >>> wsseg.WeakSegmenter(classes, "resnet50", seeds=CpgSeeds(classes=3), refiners=["colour"])
     """
+
+    classes: PositiveCount = 2
+    """How many tags of each image get a seed, the likeliest first. It is fixed, so that shapes are."""
+    tau: Fraction = 0.7
+    """A tag whose probability is lower gets none."""
+    low: Fraction = 0.4
+    """The pseudo-labels' lower threshold, to which WS-JDS's level of background is mapped."""
+    high: Fraction = 0.6
+    """The upper one, for its level of an object."""
 
     replay_safe = True
     abstains = True  # A tagged class with an empty map may be anywhere, so its pixels are ignored.
-
-    def __init__(self, classes: int = 2, tau: float = 0.7, low: float = 0.4, high: float = 0.6) -> None:
-        super().__init__()
-        self.classes, self.tau, self.low, self.high = classes, tau, low, high
 
     def forward(self, step: Step) -> Tensor:
         scores, network = step.tag_logits.detach().sigmoid(), step.network

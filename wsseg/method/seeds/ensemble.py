@@ -1,188 +1,229 @@
-"""Seeds that blend several kinds of evidence, each class in the way that proves best on its own images."""
+"""The default seeds: blends of several cues, each class in the way that proves best on its own images."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from wsseg.method.refiners import RandomWalk, level_by_area
-from wsseg.method.seeds.correction import Correction, Seeded
-from wsseg.method.seeds.evidence import Evidence, Projection, Reducer, Sample, Tokens, Witnesses
-from wsseg.method.seeds.labelled import Labelled, misfit
-from wsseg.method.seeds.student import count_true, learnability
-from wsseg.method.settings import Method
+from wsseg.config.fields import Count, Fraction, PositiveCount
+from wsseg.method.label_loss import Labels
+from wsseg.method.maps import IMPOSSIBLE, min_max, one_hot, resize
+from wsseg.method.projection import IMAGES_FOR_PCA, Projection, TokenReducer
+from wsseg.method.protocols import Part, TrainingSet, draw_balanced
+from wsseg.method.refiners import ContourLevel
+from wsseg.method.seeds.matching import Bank
+from wsseg.method.seeds.probes import CamProbe, Probe
+from wsseg.method.seeds.selection import Selection, count_true
 from wsseg.method.step import Step
-from wsseg.method.targets import refine, resize, stretch, winners
+from wsseg.method.tag_noise import expected_tags, pool
 from wsseg.models import Features
-from wsseg.models.spreading import likeness, spread
-
-_SMALL = 0.08  # of an image
-
-
-class _Blend(NamedTuple):
-    mix: Callable[[Evidence], Tensor]
-    head_start: float = 0.0  # in `learnability`
-    head_start_if_small: float = 0.0  # on top of that, where the CAM's masks are small
+from wsseg.models.affinity import affinity, random_walk
+from wsseg.models.heads import against_background
 
 
-# A product keeps what two kinds of evidence agree on. A large CAM has the least of an object's surroundings
-# in it. A small one may be only the few tokens that its tag needs.
-_BLENDS = {
-    "cam": _Blend(lambda e: e.cam, head_start=0.015),
-    "probed": _Blend(lambda e: (e.cam + e.probe) * e.novelty),
-    "contrasted": _Blend(lambda e: (e.cam + e.contrast) * e.novelty),
-    "broad": _Blend(lambda e: e.cam + e.ridge * (e.probe + e.rare_ridge), head_start_if_small=0.09),
-}
-# A class's most telling part is always a little easier to learn than the whole of it.
-_LONG_WALK_HEAD_START = 0.085
-# The whole set's scores have the rest of the say. A rare class's own are mostly noise, and rails are
-# as easy to learn as their train.
-_OWN_SAY = 0.15
-_TEMPERATURE = 0.015
-_IMAGES_AT_ONCE = 32
-_LABELS_SAY, _LABELLED_JUDGES = 2.0, 48  # the weight of a candidate's misfit, and on how many images
-_TOLERATED_MISFIT = 0.2  # over the best: a few labels tell a failure, but not the better of two fits
-_LOGIT_RANGE = 8.0  # of a candidate
+@dataclass(eq=False)
+class EnsembleSeeds(Part):
+    """Seeds from a transformer's frozen features, fitted once to the training images: `Step` -> (N, C, h, w).
 
+    `cues` says in several ways where a class is, and `blends` combines them. Each blend, after a short and a
+    long random walk, is a candidate, and each class weighs the candidates by how well their masks can be
+    learnt. Masks of a tumour can. Masks of the whole brain cannot, as untagged images show brains too.
 
-class EnsembleSeeds(nn.Module):
-    """Seeds from frozen tokens, fitted once to a sample of the training images.
+    To add a cue, extend both methods, as examples/own_cue.py does.
 
-    Candidates are blends of `Evidence` after a short or a long random walk, and each class weighs them by
-    their `learnability`. Masks of the class can be learnt. Masks of a whole brain in place of its tumour
-    cannot, because the untagged images show brains too.
-
-    Attributes:
-        weights: (candidates, C), after `fit`. The candidates are each blend's short walk, then each long one.
-        areas: (C,), after `fit`: the median share that a class covers of the images with its tag.
-        are_small: after `fit`, whether the median class is small.
-        switches: after `fit`, whether any class gains by the switch.
+    Example:
+        >>> wsseg.WeakSegmenter(classes, seeds=EnsembleSeeds(walk_steps=4, selection={"temperature": 0.03}))
     """
 
-    replay_safe = True
+    walk_steps: Count = 7
+    """Of the long random walk. The short one has one."""
+    images: PositiveCount = 4096
+    """The most images that the cues are fitted to, drawn so that rare tags show. A CPU takes a quarter."""
+    memory_share: Fraction = 0.16
+    """The most of the device's memory that their features may take."""
+    labelled_images: Count = 128
+    """The most images with masks, boxes or points among them. The probes learn from those too."""
+    most_doubt: Fraction = 0.5
+    """An image is left out if the others say with a higher probability that it lacks a tag by mistake."""
+    width: PositiveCount = 256
+    """Of each depth's features after PCA."""
+    bank_images: PositiveCount = 256
+    """That tokens are matched in. A CPU takes half."""
+    neighbours: PositiveCount = 3
+    """The best matches that novelty averages."""
+    cam: CamProbe = field(default_factory=CamProbe)
+    """The layer of the cue `cam`, on the last features."""
+    probe: Probe = field(default_factory=Probe)
+    """That of `probe`, on all depths."""
+    contrast: Probe = field(default_factory=lambda: Probe(centred=True))
+    """That of `contrast`."""
+    selection: Selection = field(default_factory=Selection)
+    """How the candidates are weighed."""
 
-    def __init__(self, method: Method) -> None:
-        super().__init__()
-        self._method, self._walk = method, RandomWalk(method.spread_steps)
-        self._correction: Correction | None = None
+    is_static = True
+
+    def cues(self, step: Step) -> dict[str, Tensor]:
+        """Maps (N, C, h, w) from 0 to 1 by name, for images that have a tag. Each fails somewhere.
+
+        cam         a tag head that also learns a background; it fails on classes that fill the border
+        probe       a linear layer trained through each image's top tokens; on a backdrop that goes with a tag
+        contrast    the same, on tokens less their image's mean
+        ridge       how much better a token matches in images with the tag, other tags being equal
+        rare_ridge  the same on whitened tokens, in which rare patterns count as much as common ones
+        novelty     how unlike a token is to all those in images without the tag; on classes that look alike
+        """
+        tokens, absent = self._reducer(step), step.tags[:, :, None, None] == 0
+        logits = self._cam(step.features.permute(0, 2, 3, 1)).masked_fill(absent, IMPOSSIBLE)
+        cam = min_max(against_background(logits))
+        others = {"probe": self._probe(tokens).sigmoid(), "contrast": self._contrast(tokens).sigmoid()}
+        others |= self._bank.cues(tokens, step.tags, self.neighbours)
+        # A tag that is on every image has nothing to be told from, and only the CAM's background remains.
+        return {"cam": cam} | {
+            name: torch.where(self._is_everywhere, cam, min_max(maps)) for name, maps in others.items()
+        }
+
+    def blends(self, cues: dict[str, Tensor], background: bool) -> dict[str, Tensor]:
+        """Maps (N, C, h, w) of any range, by name. A product keeps what two cues agree on."""
+        if not background:  # Classes only have to win against each other.
+            return {"sum": cues["probe"] + cues["ridge"] + cues["novelty"]}
+        return {
+            "cam": cues["cam"],
+            "probed": (cues["cam"] + cues["probe"]) * cues["novelty"],
+            "contrasted": (cues["cam"] + cues["contrast"]) * cues["novelty"],
+            "broad": cues["cam"] + cues["ridge"] * (cues["probe"] + cues["rare_ridge"]),
+        }
 
     def forward(self, step: Step) -> Tensor:
-        assert step.prepared_seeds is not None
-        return step.prepared_seeds
+        return self._weighted(self._candidates(step), step.background)
 
-    def before_switch(self, step: Step, logits: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """The frozen copy's logits after a long walk, and scores that switch only the classes it suits."""
-        walked = resize(self._walk(step, logits.sigmoid()), logits.shape[2])
-        return torch.logit(walked, eps=1e-4), scores * self._walks_far
+    def fit(self, data: TrainingSet) -> dict[str, Any]:
+        """Returns each class's weights on the candidates, the heaviest one, and each class's median area."""
+        generator, on_gpu = data.generator(), data.device.type == "cuda"
+        [first] = data.steps(torch.tensor([0]))
+        room = int(self.memory_share * data.memory / (2 * first.features.nbytes))
+        count = max(IMAGES_FOR_PCA, min(self.images if on_gpu else self.images // 4, room))
+        num_labelled = min(len(data.labelled), self.labelled_images, count // 2)
+        drawn = data.draw(count, generator, num_labelled)
+        self._reducer = TokenReducer(data.steps(drawn[:IMAGES_FOR_PCA]), self.width)
+        rows = drawn[~self._doubtful(data, drawn)]
+        tokens = self._fit_cues(data, rows, num_labelled, generator)
 
-    def after_refiners(self, step: Step, maps: Tensor) -> Tensor:
-        """Maps (N, C, H / 4, W / 4), as the user's labels would have them."""
-        if self._correction is None:
-            return maps
-        depths = [step.features] if step.levels.layers is None else [step.levels.layers, step.features]
-        layers = [
-            layer for each in depths for layer in each.permute(0, 2, 3, 1).split(depths[-1].shape[1], 3)
+        judged = torch.randperm(len(rows), generator=generator)[
+            : self.selection.images // (1 if on_gpu else 2)
         ]
-        with torch.autocast(maps.device.type, enabled=False):
-            return self._correction(self._reducer(layers).joint, step.images, step.tags, maps)
-
-    def fit(self, sample: Sample, reducer: Reducer, background: bool, generator: torch.Generator) -> None:
-        """`reducer` is the one that made the sample's tokens."""
-        tags, labelled, width = sample.tags, sample.labelled, reducer.width
-        self._reducer, self._correction = reducer, None
-        bank_size, judged = (256, 1024) if tags.is_cuda else (128, 512)
-        self._background = background
-        self._witnesses = Witnesses(sample, self._method, width, bank_size, generator)
-        self._project = Projection(sample.tokens.joint, width)
-
-        rows = torch.randperm(len(tags), generator=generator)[: judged if background else judged // 4]
-        rows = rows.to(tags.device)
-        masks = torch.cat(
-            [self._masks(sample.tokens.rows(some), tags[some]) for some in rows.split(_IMAGES_AT_ONCE)]
-        )
+        tags = data.tags[rows[judged]]
+        masks = torch.cat([self._masks(step) for step in data.steps(rows[judged])])  # (M, K, C, h, w)
         shares = count_true(masks, (3, 4)).cpu() / masks[0, 0, 0].numel()
-        areas = shares.masked_fill(tags[rows, None].cpu() == 0, torch.nan).nanmedian(dim=0).values
-        self.weights = torch.ones_like(tags[:1])
-        if background:
-            every_tag = tags[rows].repeat(1, masks.shape[1])
-            scores = learnability(sample.tokens.joint, rows, masks.flatten(1, 2), every_tag, generator)
-            is_small = bool(areas[0].nanmedian() < _SMALL)
-            scores, seen = scores.view(masks.shape[1:3]), tags[rows].amax(dim=0)
-            self.weights = _weigh(scores, seen, is_small)
-            if labelled is not None:
-                misfits = self._misfits(sample.tokens, labelled)
-                excess = (misfits - misfits.min() - _TOLERATED_MISFIT).relu()
-                self.weights = _weigh(scores - _LABELS_SAY * excess[:, None], seen, is_small)
-        self._walks_far = self.weights[len(_BLENDS) :].sum(dim=0) > 0.5
-        self.areas = (areas * self.weights.cpu()).sum(dim=0)
-        self.are_small = bool(self.areas[self.areas > 0].median() < _SMALL)
-        self.switches = bool(self._walks_far.any()) and not self.are_small
-        if labelled is not None:
-            images = labelled.images if sample.images is None else sample.images
-            parts = torch.arange(len(images), device=tags.device).split(_IMAGES_AT_ONCE)
-            maps = torch.cat([self._refined(sample.tokens.rows(r), tags[r], images[r]) for r in parts])
-            seeded = Seeded(sample.tokens.joint[: len(maps)], images, tags[: len(maps)], maps)
-            self._correction = Correction(labelled, seeded, background, generator)
+        areas = shares.masked_fill(tags[:, None] == 0, torch.nan).nanmedian(dim=0).values  # (K, C)
+        self._weights = torch.full(areas.shape, 1 / len(areas), device=data.device)
+        if data.background:
+            tags, is_small = tags.to(data.device), bool(areas[0].nanmedian() < self.selection.small_area)
+            scores = self.selection.learnability(tokens, judged.to(data.device), masks, tags, generator)
+            self._weights = self.selection.weights(scores, tags.amax(dim=0), self._blends, is_small)
+            if num_labelled:
+                scores -= self.selection.label_penalties(self._label_losses(data, rows[:num_labelled]))
+                self._weights = self.selection.weights(scores, tags.amax(dim=0), self._blends, is_small)
+        return {"images": len(rows), "doubtful_images": len(drawn) - len(rows), **self._findings(data, areas)}
 
-    def make(self, tokens: Tokens, tags: Tensor) -> Tensor:
-        """The seeds (N, C, h, w) of any images."""
-        maps = (self._candidates(tokens, tags) * self.weights[:, :, None, None]).sum(dim=1)
-        return stretch(maps) if self._background else maps
+    def _doubtful(self, data: TrainingSet, rows: Tensor) -> Tensor:
+        """(M,): whether an image seems to lack a tag. Among the negatives, a few such hide a class."""
+        if len(rows) < 2:
+            return torch.zeros(len(rows), dtype=torch.bool)
+        deepest = (self._reducer(step)[..., -self._reducer.width :] for step in data.steps(rows))
+        pooled, tags = torch.cat([pool(tokens.flatten(1, 2).mT).cpu() for tokens in deepest]), data.tags[rows]
+        doubt = expected_tags(pooled, tags > 0).sigmoid() * (1 - tags)
+        return (doubt.amax(dim=1) > self.most_doubt) & ~torch.isin(rows, data.labelled)
 
-    def _candidates(self, tokens: Tokens, tags: Tensor) -> Tensor:
-        """(N, candidates, C, h, w). Classes that only have to win against each other need one candidate."""
-        count = 2 * len(_BLENDS) if self._background else 1
-        maps = tags.new_zeros(len(tags), count, tags.shape[1], *tokens.deep.shape[1:3])
-        if len(tagged := tags.any(dim=1).nonzero()[:, 0]):  # Most images of defects and lesions have no tag.
-            maps[tagged] = self._candidates_of_tagged(tokens.rows(tagged), tags[tagged])
+    def _fit_cues(
+        self, data: TrainingSet, rows: Tensor, num_labelled: int, generator: torch.Generator
+    ) -> Tensor:
+        """Returns the reduced tokens (M, h, w, J) of `rows`, of which the first are labelled."""
+        deep, tokens = self._tables(data, rows)
+        tags, width = data.tags[rows].to(data.device), self._reducer.width
+        labels = Labels.of(data.steps(rows[:num_labelled])) if num_labelled else None
+        self._cam = self.cam.fit(deep, tags, labels, generator)
+        self._probe = self.probe.fit(tokens, tags, labels, generator)
+        self._contrast = self.contrast.fit(tokens, tags, labels, generator)
+        banked = draw_balanced(tags, self.bank_images // (1 if tags.is_cuda else 2), generator)
+        self._bank = Bank(tokens[banked], tags[banked], width, Projection(tokens, width, whiten=True))
+        self._is_everywhere = (tags[banked].amin(dim=0) > 0)[:, None, None]
+        self._walk_space = Projection(tokens, width)
+        tagged = next(data.steps(rows[tags.amax(dim=1).argmax().cpu()][None]))
+        self._blends = list(self.blends(self.cues(tagged), data.background))
+        return tokens
+
+    def _tables(self, data: TrainingSet, rows: Tensor) -> list[Tensor]:
+        """The last features (M, h, w, D) and the reduced tokens. torch.cat would need twice the memory."""
+        tables: list[Tensor] = []
+        filled = 0
+        for step in data.steps(rows):
+            parts = step.features.permute(0, 2, 3, 1), self._reducer(step)
+            tables = tables or [part.new_empty((len(rows), *part.shape[1:])) for part in parts]
+            for table, part in zip(tables, parts, strict=True):
+                table[filled : filled + len(part)] = part
+            filled += len(step.tags)
+        return tables
+
+    def _candidates(self, step: Step) -> Tensor:
+        """(N, K, C, h, w): each blend after the short walk and, given a background, after the long one."""
+        count = len(self._blends) * (2 if step.background else 1)
+        maps = step.tags.new_zeros(len(step.tags), count, step.tags.shape[1], *step.features.shape[2:])
+        if len(tagged := step.tags.any(dim=1).nonzero()[:, 0]):  # Most images of defects have no tag.
+            maps[tagged] = self._walked_blends(step.select(tagged))
         return maps
 
-    def _candidates_of_tagged(self, tokens: Tokens, tags: Tensor) -> Tensor:
-        evidence, steps = self._witnesses(tokens, tags), self._method.spread_steps
-        affinity = likeness(Features(self._project(tokens.joint).permute(0, 3, 1, 2)))
-        if self._background:
-            short = torch.cat([stretch(blend.mix(evidence)) for blend in _BLENDS.values()], dim=1)
-        else:
-            short = stretch(evidence.probe + evidence.ridge + evidence.novelty)
+    def _walked_blends(self, step: Step) -> Tensor:
+        weights = affinity(Features(self._walk_space(self._reducer(step)).permute(0, 3, 1, 2)))
+        blends = torch.cat(
+            [min_max(maps) for maps in self.blends(self.cues(step), step.background).values()], 1
+        )
         # Centred, since half precision would lose a long walk's small differences in the mean.
-        short = spread(short - short.mean(dim=(2, 3), keepdim=True), affinity, min(1, steps))
-        if self._background:
-            maps = stretch(torch.cat([short, spread(short, affinity, max(0, steps - 1))], dim=1))
-            return maps.unflatten(1, (-1, tags.shape[1])) * tags[:, None, :, None, None]
+        maps = random_walk(blends - blends.mean(dim=(2, 3), keepdim=True), weights, min(1, self.walk_steps))
+        if step.background:
+            maps = torch.cat([maps, random_walk(maps, weights, max(0, self.walk_steps - 1))], dim=1)
+        maps = min_max(maps).unflatten(1, (-1, step.tags.shape[1])) * step.tags[:, None, :, None, None]
+        if step.background:
+            return maps
         # A class that is on every image takes what the others leave.
-        everywhere = self._witnesses.is_everywhere[:, None, None]
-        maps = stretch(short) * tags[:, :, None, None] * ~everywhere
-        return torch.where(everywhere, 1 - maps.amax(dim=1, keepdim=True), maps)[:, None]
+        rest = 1 - (maps * ~self._is_everywhere).amax(dim=2, keepdim=True)
+        return torch.where(self._is_everywhere, rest, maps)
 
-    def _refined(self, tokens: Tokens, tags: Tensor, images: Tensor) -> Tensor:
-        """The seeds (N, C, S, S) of images (N, 3, S, S), as the usual refiners will leave them."""
-        maps = resize(self.make(tokens, tags), images.shape[2])
-        maps = refine(images, maps, self._method.refine_iterations)
-        return level_by_area(maps, tokens.deep.shape[1]) if self._background else stretch(maps)
+    def _weighted(self, candidates: Tensor, background: bool) -> Tensor:
+        maps = (candidates * self._weights[:, :, None, None]).sum(dim=1)
+        return min_max(maps) if background else maps
 
-    def _misfits(self, tokens: Tokens, labelled: Labelled) -> Tensor:
-        """(candidates,), on the labelled images, which come first in `tokens`."""
-        rows = torch.arange(min(len(labelled.tags), _LABELLED_JUDGES), device=labelled.tags.device)
-        tokens, labelled, misfits = tokens.rows(rows), labelled.rows(rows), []
-        chosen = self._refined(tokens, labelled.tags, labelled.images)  # by the tags alone
-        areas = (chosen > 0.5).sum(dim=(2, 3))
-        for maps in self._candidates(tokens, labelled.tags).unbind(dim=1):
-            maps = level_by_area(resize(maps, labelled.known.shape[2]), maps.shape[2])
-            misfits.append(misfit(_LOGIT_RANGE * (maps - 0.5), labelled, True, areas))
-        return torch.stack(misfits)
+    def _masks(self, step: Step) -> Tensor:
+        maps = self._candidates(step)
+        value, winner = maps.flatten(0, 1).max(dim=1, keepdim=True)
+        return (one_hot(winner, maps.shape[2]) & (value > 0.5 * step.background)).view(maps.shape)
 
-    def _masks(self, tokens: Tokens, tags: Tensor) -> Tensor:
-        maps = self._candidates(tokens, tags)
-        best = winners(maps.flatten(0, 1))
-        classes = torch.arange(tags.shape[1], device=maps.device)[:, None, None]
-        return ((best.label == classes) & (best.value > 0.5 * self._background)).view(maps.shape)
+    def _label_losses(self, data: TrainingSet, rows: Tensor) -> Tensor:
+        """(K,): how far each candidate is from the labels of these images."""
+        steps, level = list(data.steps(rows[: self.selection.labelled_images])), ContourLevel()
+        labels, candidates = Labels.of(steps), torch.cat([self._candidates(step) for step in steps])
 
+        def outlined(maps: Tensor) -> Tensor:
+            return level(steps[0], resize(maps, labels.known.shape[2]))
 
-def _weigh(scores: Tensor, seen: Tensor, is_small: bool) -> Tensor:
-    """Scores (candidates, C), and which classes (C,) they mean anything for -> weights (candidates, C)."""
-    shared = (scores * seen).sum(dim=1, keepdim=True) / seen.sum().clamp(min=1)
-    starts = [blend.head_start + blend.head_start_if_small * is_small for blend in _BLENDS.values()]
-    starts += [start + _LONG_WALK_HEAD_START for start in starts]
-    scores = torch.lerp(shared, scores, _OWN_SAY * seen) + scores.new_tensor(starts)[:, None]
-    return (scores / _TEMPERATURE).softmax(dim=0)
+        areas = (outlined(self._weighted(candidates, True)) > 0.5).sum(dim=(2, 3))  # as the tags alone chose
+        logits = (self.selection.logit_gain * (outlined(maps) - 0.5) for maps in candidates.unbind(dim=1))
+        return torch.stack([self.selection.label_loss(each, labels, True, areas) for each in logits])
+
+    def _findings(self, data: TrainingSet, areas: Tensor) -> dict[str, Any]:
+        walks = ("short", "long") if data.background else ("short",)
+        names = [f"{blend}, {walk} walk" for walk in walks for blend in self._blends]
+        weights = self._weights.cpu()
+        classes = {
+            name: {
+                "candidate": names[int(own.argmax())],
+                "weights": {
+                    candidate: round(weight, 3) for candidate, weight in zip(names, own.tolist(), strict=True)
+                },
+                "area": round(float(area), 5),
+            }
+            for name, own, area in zip(
+                data.classes, weights.T, (areas * weights).sum(dim=0).nan_to_num(), strict=True
+            )
+        }
+        return {"candidate": names[int(weights.sum(dim=1).argmax())], "classes": classes}

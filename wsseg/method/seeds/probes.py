@@ -5,34 +5,27 @@ and never on its lesion. So each is trained from two starts. The broad one first
 """
 
 import math
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from wsseg.config.fields import Count, Fraction, NonNegative, Positive, PositiveCount, Range, Settings
+from wsseg.method.descent import descend, draw_batches
+from wsseg.method.label_loss import Labels
 from wsseg.method.losses import background_loss, tag_loss
-from wsseg.method.seeds.descent import Descent, descend, draw_batches
-from wsseg.method.seeds.labelled import Labelled
-from wsseg.method.settings import Method
-from wsseg.method.targets import IGNORE
+from wsseg.method.maps import IGNORE
 from wsseg.models.heads import BACKGROUND_LOGIT, against_background, top_k_logits
-
-_TOP_PERCENT = 2  # of an image's tokens, which stand for it in the tag scores
-_NARROWING = 0.3  # of the steps, in which the broad start comes down to that
-_CLEARLY_LOWER = 0.75  # of the narrow start's tag loss; at a like loss, its masks are the tighter
-_IMAGES_PER_STEP, _LABELLED_PER_STEP = 64, 16
-_CAM_STEPS, _CAM_EPOCHS, _CAM_RATE = 350, 11, 2e-3
-_TOKEN_LENGTH = 47.0  # DINOv2's
-_PROBE_DESCENT = Descent(200, 0.1, 0.02)
 
 
 class Linear(NamedTuple):
     weight: Tensor  # (D, C)
     bias: Tensor
-    gain: float = 1.0  # on the weight
-    centred: bool = False  # whether it sees tokens less their image's mean
+    gain: float  # on the weight
+    centred: bool
 
     def __call__(self, tokens: Tensor) -> Tensor:
         """(N, h, w, D) -> float32 logits (N, C, h, w)."""
@@ -42,92 +35,119 @@ class Linear(NamedTuple):
         return (logits + self.bias).permute(0, 3, 1, 2)
 
 
-class _Task(NamedTuple):
-    pool: Callable[[Tensor, int], Tensor]  # logits (N, C, h, w) and a percentage -> tag logits (N, C)
-    descent: Descent
-    further_loss: Callable[[Tensor, Tensor], Tensor] | None = None  # of logits and tags
-    zero: float = 0.0  # the logit above which a token is of the class
-    gain: float = 1.0
+@dataclass(frozen=True)
+class Probe(Settings):
+    """How to train a layer with one independent score for each class."""
+
     centred: bool = False
+    """It sees tokens less their image's mean, which holds what they all share."""
+    top_percent: Annotated[int, Range(1, 100)] = 2
+    """Of an image's tokens, which stand for it in the tag scores."""
+    narrowing: Annotated[float, Range(high=1, above=0)] = 0.3
+    """The share of the steps in which the broad start's pooling comes down to that."""
+    broad_below: Fraction = 0.75
+    """A class takes the broad start under this share of the narrow one's loss. Narrow masks are tighter."""
+    steps: PositiveCount = 200
+    """Of AdamW, at least."""
+    epochs: Count = 0
+    """In a large sample, it takes as many more as show each image this often."""
+    batch_size: PositiveCount = 64
+    """Images in a step."""
+    labelled_batch_size: PositiveCount = 16
+    """Labelled images in a step besides, if there are any."""
+    lr: Positive = 0.1
+    """AdamW's rate."""
+    weight_decay: NonNegative = 0.02
+    """AdamW's decay."""
 
+    zero = 0.0  # the logit above which a token is of the class
 
-def fit_cam(
-    tokens: Tensor, tags: Tensor, labelled: Labelled | None, method: Method, generator: torch.Generator
-) -> Linear:
-    """A tag head, whose classes compete with each other and with a background."""
+    def fit(self, tokens: Tensor, tags: Tensor, labels: Labels | None, generator: torch.Generator) -> Linear:
+        """`labels` are those of the first images."""
+        outputs = 2 * tags.shape[1]  # of the narrow start, and then of the broad one
+        weight = tags.new_zeros(tokens.shape[3], outputs, requires_grad=True)
+        both = Linear(weight, tags.new_zeros(outputs, requires_grad=True), self.gain(tokens), self.centred)
+        steps = max(self.steps, self.epochs * len(tags) // self.batch_size)
+        known = tags[:0] if labels is None else labels.on_tokens((tokens.shape[1], tokens.shape[2]))
+        batches = draw_batches(len(tags), steps, self.batch_size, generator).to(tags.device)
+        labelled = draw_batches(max(1, len(known)), steps, self.labelled_batch_size, generator).to(
+            tags.device
+        )
 
-    def pool(logits: Tensor, percent: int) -> Tensor:
-        return top_k_logits(against_background(logits).flatten(2), percent)
+        def losses() -> Iterable[Tensor]:
+            for step, (rows, few) in enumerate(zip(batches, labelled, strict=True)):
+                percent = round(100 * (self.top_percent / 100) ** min(1, step / (self.narrowing * steps)))
+                narrow, broad = both(tokens[rows]).chunk(2, dim=1)
+                # From here on, the two starts are two halves of a batch.
+                pooled = torch.cat([self.pool(narrow, self.top_percent), self.pool(broad, percent)])
+                wanted = tags[rows].repeat(2, 1)
+                total = tag_loss(pooled, wanted, "bce") + self.further_loss(
+                    torch.cat([narrow, broad]), wanted
+                )
+                if len(known):
+                    logits = torch.cat(both(tokens[few]).chunk(2, dim=1)) - self.zero
+                    total = total + _known_loss(logits, known[few].repeat(2, 1, 1, 1))
+                yield 2 * total
 
-    def background(logits: Tensor, tags: Tensor) -> Tensor:
-        valid = torch.ones_like(logits[:, :1], dtype=torch.bool)
-        loss = background_loss(logits, tags, valid, method.background_share, method.background_border_bias)
-        return method.background_weight * loss
+        descend([both.weight, both.bias], losses(), steps, self.lr, self.weight_decay)
+        return self._better_start(both, tokens, tags)
 
-    length = float(tokens[:_IMAGES_PER_STEP].float().norm(dim=3).mean().clamp(min=1e-6))
-    gain = _TOKEN_LENGTH / length  # the same descent at any length
-    steps = max(_CAM_STEPS, _CAM_EPOCHS * len(tokens) // _IMAGES_PER_STEP)
-    task = _Task(pool, Descent(steps, _CAM_RATE, method.tag_weight_decay), background, BACKGROUND_LOGIT, gain)
-    return _better_start(_train(task, tokens, tags, labelled, generator), task, tokens, tags)
-
-
-def fit_probe(
-    tokens: Tensor, tags: Tensor, labelled: Labelled | None, generator: torch.Generator, centred: bool = False
-) -> Linear:
-    """A layer with one independent score for each class."""
-
-    def pool(logits: Tensor, percent: int) -> Tensor:
+    def pool(self, logits: Tensor, percent: int) -> Tensor:
+        """Logits (N, C, h, w) -> tag logits (N, C), from their top `percent`."""
         logits = logits.flatten(2)
         return logits.topk(math.ceil(logits.shape[2] * percent / 100), dim=2).values.mean(dim=2)
 
-    task = _Task(pool, _PROBE_DESCENT, centred=centred)
-    return _better_start(_train(task, tokens, tags, labelled, generator), task, tokens, tags)
+    def further_loss(self, logits: Tensor, tags: Tensor) -> Tensor | float:
+        return 0.0
+
+    def gain(self, tokens: Tensor) -> float:
+        return 1.0
+
+    @torch.no_grad()
+    def _better_start(self, both: Linear, tokens: Tensor, tags: Tensor) -> Linear:
+        losses = tags.new_zeros(2, tags.shape[1])
+        for some, wanted in zip(tokens.split(self.batch_size), tags.split(self.batch_size), strict=True):
+            for loss, logits in zip(losses, both(some).chunk(2, dim=1), strict=True):
+                pooled = self.pool(logits, self.top_percent)
+                loss += F.binary_cross_entropy_with_logits(pooled, wanted, reduction="none").sum(dim=0)
+        takes_broad = losses[1] < self.broad_below * losses[0]
+        outputs = torch.arange(tags.shape[1], device=tags.device) + tags.shape[1] * takes_broad
+        return both._replace(weight=both.weight[:, outputs], bias=both.bias[outputs])
 
 
-def _train(
-    task: _Task, tokens: Tensor, tags: Tensor, labelled: Labelled | None, generator: torch.Generator
-) -> Linear:
-    """A layer with 2 C outputs: those of the narrow start, and then those of the broad one."""
-    steps, outputs = task.descent.steps, 2 * tags.shape[1]
-    weight = tags.new_zeros(tokens.shape[3], outputs, requires_grad=True)
-    both = Linear(weight, tags.new_zeros(outputs, requires_grad=True), task.gain, task.centred)
-    known = tags[:0] if labelled is None else labelled.on_tokens((tokens.shape[1], tokens.shape[2]))
-    batches = draw_batches(len(tags), steps, _IMAGES_PER_STEP, generator).to(tags.device)
-    labelled_batches = draw_batches(max(1, len(known)), steps, _LABELLED_PER_STEP, generator).to(tags.device)
+@dataclass(frozen=True)
+class CamProbe(Probe):
+    """How to train a tag head, whose classes compete with each other and with a background."""
 
-    def losses() -> Iterable[Tensor]:
-        for step, (rows, few) in enumerate(zip(batches, labelled_batches, strict=True)):
-            broad = round(100 * (_TOP_PERCENT / 100) ** min(1, step / (_NARROWING * steps)))
-            starts, wanted = both(tokens[rows]).chunk(2, dim=1), tags[rows].repeat(2, 1)
-            pooled = [task.pool(*each) for each in zip(starts, (_TOP_PERCENT, broad), strict=True)]
-            # From here on, the two starts are two halves of a batch.
-            total = tag_loss(torch.cat(pooled), wanted, "bce")
-            if task.further_loss is not None:
-                total = total + task.further_loss(torch.cat(starts), wanted)
-            if len(known):
-                logits = torch.cat(both(tokens[few]).chunk(2, dim=1)) - task.zero
-                total = total + _label_loss(logits, known[few].repeat(2, 1, 1, 1))
-            yield 2 * total
+    steps: PositiveCount = 350
+    epochs: Count = 11
+    lr: Positive = 2e-3
+    weight_decay: NonNegative = 3.0
+    token_length: Positive = 47.0
+    """Tokens count as if of this length, DINOv2's, so that the same rates suit any backbone."""
+    background_weight: NonNegative = 5.0
+    """As `method.background_weight`."""
+    background_share: Fraction = 0.3
+    """As `method.background_share`."""
+    background_border_bias: NonNegative = 3.0
+    """As `method.background_border_bias`."""
 
-    descend([both.weight, both.bias], losses(), task.descent)
-    return both
+    zero = BACKGROUND_LOGIT
+
+    def pool(self, logits: Tensor, percent: int) -> Tensor:
+        return top_k_logits(against_background(logits).flatten(2), percent)
+
+    def further_loss(self, logits: Tensor, tags: Tensor) -> Tensor:
+        valid = torch.ones_like(logits[:, :1], dtype=torch.bool)
+        loss = background_loss(logits, tags, valid, self.background_share, self.background_border_bias)
+        return self.background_weight * loss
+
+    def gain(self, tokens: Tensor) -> float:
+        return self.token_length / float(tokens[: self.batch_size].float().norm(dim=3).mean().clamp(min=1e-6))
 
 
-def _label_loss(logits: Tensor, known: Tensor) -> Tensor:
+def _known_loss(logits: Tensor, known: Tensor) -> Tensor:
     """Both are (N, C, h, w). Every image and class counts alike, however little of it is known."""
     counted = known != IGNORE
     errors = F.binary_cross_entropy_with_logits(logits, known, counted, reduction="none")
     return (errors.sum(dim=(2, 3)) / counted.sum(dim=(2, 3)).clamp(min=1)).mean()
-
-
-@torch.no_grad()
-def _better_start(both: Linear, task: _Task, tokens: Tensor, tags: Tensor) -> Linear:
-    """For each class the narrow start, unless the broad one meets its tags clearly better."""
-    losses = tags.new_zeros(2, tags.shape[1])
-    for some, wanted in zip(tokens.split(_IMAGES_PER_STEP), tags.split(_IMAGES_PER_STEP), strict=True):
-        for loss, logits in zip(losses, both(some).chunk(2, dim=1), strict=True):
-            pooled = task.pool(logits, _TOP_PERCENT)
-            loss += F.binary_cross_entropy_with_logits(pooled, wanted, reduction="none").sum(dim=0)
-    takes_broad = losses[1] < _CLEARLY_LOWER * losses[0]
-    outputs = torch.arange(tags.shape[1], device=tags.device) + tags.shape[1] * takes_broad
-    return both._replace(weight=both.weight[:, outputs], bias=both.bias[outputs])

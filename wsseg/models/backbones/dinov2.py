@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from wsseg.models.features import Backbone, Features, token_features
+from wsseg.models.features import Backbone, Features
 from wsseg.ops.fold import fold_norm, fold_scale
 from wsseg.ops.linear import linear
 from wsseg.ops.tokens import add_and_norm, feed_forward, project_three
@@ -62,7 +62,7 @@ class Dinov2(Backbone):
             with torch.autocast(images.device.type, enabled=False):
                 patches = list(self._folded(images, dtype))
         maps = [each.reshape(images.shape[0], *grid, self.channels).permute(0, 3, 1, 2) for each in patches]
-        return token_features(maps[-1], torch.cat(maps[: len(self.layers)], dim=1) if self.layers else None)
+        return Features(maps[-1], layers=torch.cat(maps[: len(self.layers)], dim=1) if self.layers else None)
 
     def _plain(self, images: Tensor) -> Iterator[Tensor]:
         """The patches' normalised tokens (N, h * w, D) after each block of `layers`, and after the last."""

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from wsseg.models.backbones.normalisation import saved_normalisation
 from wsseg.models.backbones.probed import ProbedBackbone
-from wsseg.models.features import Backbone, Features, token_features
+from wsseg.models.features import Backbone, Features
 from wsseg.models.weights import load_weights, read_weights
 
 PREFIX = "timm/"
@@ -104,7 +104,7 @@ class _Tokens(ProbedBackbone):
         maps = self._maps(images)
         tokens = [self._at(self.stride, maps, index, images) for index in range(len(maps))]
         layers = torch.cat(tokens[: self._num_layers], dim=1) if self._num_layers else None
-        return token_features(tokens[-1], layers)
+        return Features(tokens[-1], layers=layers)
 
 
 def _has_one_grid(model: Any) -> bool:

@@ -98,7 +98,7 @@ class StepLogger(Callback):
         # Without "step", Lightning would count from 0.
         own = {"learning_rate": rate, "steps_per_second": speed, "step": float(step)}
         module.log_dict({name: torch.tensor(value) for name, value in own.items()})
-        self.row = {name: float(torch.tensor(value)) for name, value in (module.figures.latest | own).items()}
+        self.row = {name: float(torch.tensor(value)) for name, value in (module.metrics.latest | own).items()}
         self.task.detail = f"loss {self.row['loss']:.4g}, {speed:.1f} steps/s"
 
     def on_validation_epoch_end(self, trainer: Trainer, module: Any) -> None:
@@ -125,7 +125,6 @@ class Checkpointer(Callback):
         self._ranks, self._guard, self._stop = ranks, guard, stop
         self._every_n_steps, self._max_seconds = every_n_steps, max_seconds
         self.facts = facts  # the checkpoint's "wsseg_run" entry
-        self.split: dict[str, Any] = {}  # and its "wsseg_split"
         self._saving = saving  # surrounds each save, and gives the path
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
@@ -172,4 +171,4 @@ class Checkpointer(Callback):
         self._saved_at, self._saved_step = time.monotonic(), trainer.global_step
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint["wsseg_run"], checkpoint["wsseg_split"] = dict(self.facts), self.split
+        checkpoint["wsseg_run"] = dict(self.facts)

@@ -30,6 +30,7 @@ from wsseg.files import replacing
 from wsseg.inference.loading import load_predictor, open_checkpoint
 from wsseg.ops import use_backend
 from wsseg.progress import Progress, showing_progress
+from wsseg.training.arguments import describe_method
 from wsseg.training.datamodule import TaggedDataModule
 from wsseg.training.module import WeakSegmenter
 from wsseg.training.run import provenance, resume
@@ -99,7 +100,8 @@ def build_module(
         cuda_graph=config["trainer"]["cuda_graph"],
         **parts,
     )
-    module.run_config = dict(config)
+    # Only the network knows its depth and sizes.
+    module.run_config = {**config, "model": module.config["model"]}
     return module
 
 
@@ -145,6 +147,7 @@ class _Launch:
         if not isinstance(self.users_logger, Logger | None):
             raise ValueError("logger._target_ must name one of Lightning's loggers, or a subclass of Logger.")
         module = build_module(config, plan.data.classes, start, **parts)
+        self.config = module.run_config or config
         if ranks.size > 1 and config["trainer"]["sync_batchnorm"]:
             pool_norm_statistics(module, plan.hardware)
 
@@ -169,7 +172,6 @@ class _Launch:
         max_seconds = TrainerSettings.among(self.config["trainer"]).max_seconds()
         self.step_logger = StepLogger(guard)
         self.saver = Checkpointer(self.ranks, guard, self.stop, every, max_seconds, self.facts, self._saving)
-        self.saver.split = self.plan.images.split_record()
         return [guard, self.step_logger, *users, self.saver]
 
     @contextlib.contextmanager
@@ -233,7 +235,9 @@ class _Launch:
                 callback.dirpath, callback.save_last = os.path.realpath(folder.checkpoint.parent), False
         ranks.say(self._header(module, trainer.max_steps))
         has_own_bar = isinstance(trainer.progress_bar_callback, ProgressBar)
-        self.step_logger.task = task = Progress("Training", trainer.max_steps, "steps", self.step)
+        self.step_logger.task = task = Progress(
+            "Training", trainer.max_steps, "steps", self.step, module.work_done
+        )
         with showing_progress(False) if has_own_bar else task:
             trainer.fit(
                 module, self.plan.data, ckpt_path=folder.checkpoint if self.plan.resumed.checkpoint else None
@@ -255,9 +259,9 @@ class _Launch:
         devices = machine["device"] if size == 1 else f"{size} x {machine['device']}"
         caveat = "" if self.folder.path == self.out else ", whose earlier run stays until this one has ended"
         return (
-            f"Training {module.model_config['name']} on {len(data.train_records):,} images of {classes}, "
+            f"Training {self.config['model']['name']} on {len(data.train_records):,} images of {classes}, "
             f"steps {self.step + 1} to {max_steps} with {data.batch_size} images each.\n"
-            f"Method: {self.config['method']['name']}\n"
+            f"Method: {describe_method(module.method, module.teacher is not None)}\n"
             f"Device: {devices}, {ops}, precision {machine['precision']}\n"
             f"Writing to {self.out}{caveat}"
         )

@@ -11,18 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wsseg.method.seeds.evidence import draw_images
-from wsseg.training.batches import on_canvases
+from wsseg.method.protocols import draw_balanced
 
 _WINDOWS_AT_ONCE, _PLACES_AT_ONCE = 16, 1024
-_UNUSUAL, _RANDOM = 4, 2  # places that are kept of a window, for each look
+_UNUSUAL, _RANDOM = 4, 2  # places that are kept of a window, of each kind
 _COLOUR_CELLS = 16  # along a window's side
 _WIDTH = 128  # of tokens after a random projection
 _BANK_IMAGES, _BANK_PLACES = 256, 32_768
-_LIKENESS = 0.5  # what being like tagged images counts for, beside being unlike the others
+_TAGGED_WEIGHT = 0.5  # what being like tagged images counts for, beside being unlike the others
 
 
-class Look(NamedTuple):
+class Descriptors(NamedTuple):
     """P places of an image, as the backbone or as colour statistics see them."""
 
     at: Tensor  # (P, 2): y and x in the image's pixels
@@ -35,34 +34,36 @@ class Scored(NamedTuple):
     scores: Tensor  # (P, C): above 1 a place shows the class, and below 0 it does not
 
 
-def look_at(
-    image: Tensor, windows: Tensor, side: int, encode: Callable[[Tensor], Tensor], generator: torch.Generator
-) -> list[Look]:
-    """The two looks of an image (3, H, W) through `windows` (W, 4), each as y0, x0, y1 and x1.
+def describe_places(
+    image: Tensor,
+    windows: Tensor,
+    encode: Callable[[list[Tensor]], tuple[Tensor, Tensor]],
+    generator: torch.Generator,
+) -> list[Descriptors]:
+    """The two kinds of descriptors of an image (3, H, W) through `windows` (W, 4), each as y0, x0, y1 and x1.
 
-    `encode` turns uint8 canvases of `side` into tokens (N, D, h, w). Colours serve where it is untrained.
+    `encode` turns uint8 crops into canvases (N, 3, S, S) from 0 to 1, and their features (N, D, h, w).
+    Colours serve where it is untrained.
     """
     parts = []
     for some in windows.tensor_split(-(-len(windows) // _WINDOWS_AT_ONCE)):
-        crops = (image[:, y0:y1, x0:x1] for y0, x0, y1, x1 in some.tolist())
-        canvases = on_canvases(crops, side, stretch=True)["image"]
-        tokens = encode(canvases).float()
-        grids = (_projected(tokens), _colours(canvases.to(tokens.device) / 255))
+        canvases, tokens = encode([image[:, y0:y1, x0:x1] for y0, x0, y1, x1 in some.tolist()])
+        grids = (_projected(tokens.float()), _colours(canvases))
         parts.append([_few_places(grid, some, generator) for grid in grids])
-    return [Look(*map(torch.cat, zip(*look, strict=True))) for look in zip(*parts, strict=True)]
+    return [Descriptors(*map(torch.cat, zip(*kind, strict=True))) for kind in zip(*parts, strict=True)]
 
 
 def score_places(
-    looks: Sequence[Sequence[Look]], tags: Tensor, device: torch.device, generator: torch.Generator
+    described: Sequence[Sequence[Descriptors]], tags: Tensor, device: torch.device, generator: torch.Generator
 ) -> list[Scored]:
-    """Each image's places, from its `look_at` and the tags (N, C).
+    """Each image's places, from its `describe_places` and the tags (N, C).
 
-    A class is scored by the look that best tells which images have its tag. If all have, every place has it.
+    A class is scored by the kind that best tells which images have its tag. If all have, every place has it.
     """
-    chosen = draw_images(tags.float(), _BANK_IMAGES, generator)
-    raw = [_contrasts(look, tags, chosen, device, generator) for look in zip(*looks, strict=True)]
-    scores = [[torch.full_like(one, -torch.inf) for one in look] for look in raw]
-    highest = torch.stack([torch.stack([one.amax(dim=0) for one in look]) for look in raw])  # (looks, N, C)
+    chosen = draw_balanced(tags.float(), _BANK_IMAGES, generator)
+    raw = [_contrasts(kind, tags, chosen, device, generator) for kind in zip(*described, strict=True)]
+    scores = [[torch.full_like(one, -torch.inf) for one in kind] for kind in raw]
+    highest = torch.stack([torch.stack([one.amax(dim=0) for one in kind]) for kind in raw])  # (kinds, N, C)
     for label, tagged in enumerate(tags.T):
         if tagged.all() or not tagged.any():
             for one in scores[0]:
@@ -77,8 +78,8 @@ def score_places(
         for one, contrast in zip(scores[best], raw[best], strict=True):
             one[:, label] = (contrast[:, label] - low) / (high - low).clamp(min=1e-6)
     return [
-        Scored(torch.cat([look.at for look in image]), torch.cat(parts))
-        for image, *parts in zip(looks, *scores, strict=True)
+        Scored(torch.cat([kind.at for kind in image]), torch.cat(parts))
+        for image, *parts in zip(described, *scores, strict=True)
     ]
 
 
@@ -95,7 +96,7 @@ def _colours(images: Tensor) -> Tensor:
     return torch.cat([mean, spread, (high - mean) / 2, (low + mean) / 2], dim=1).permute(0, 2, 3, 1)
 
 
-def _few_places(grid: Tensor, windows: Tensor, generator: torch.Generator) -> Look:
+def _few_places(grid: Tensor, windows: Tensor, generator: torch.Generator) -> Descriptors:
     """Of each window's values (N, h, w, D), the oddest, for small things, and random ones, for large."""
     count, height, width, _ = grid.shape
     values, every = grid.flatten(1, 2), grid.flatten(0, 2)
@@ -107,18 +108,22 @@ def _few_places(grid: Tensor, windows: Tensor, generator: torch.Generator) -> Lo
     shares = (torch.stack([kept // width, kept % width], dim=2) + 0.5) / torch.tensor([height, width])
     at = windows[:, None, :2] + shares * (windows[:, None, 2:] - windows[:, None, :2])
     rows = torch.arange(count)[:, None]
-    return Look(
+    return Descriptors(
         at.flatten(0, 1), values[rows, kept].flatten(0, 1).half().cpu(), oddness[rows, kept].flatten()
     )
 
 
 def _contrasts(
-    look: Sequence[Look], tags: Tensor, chosen: Tensor, device: torch.device, generator: torch.Generator
+    kind: Sequence[Descriptors],
+    tags: Tensor,
+    chosen: Tensor,
+    device: torch.device,
+    generator: torch.Generator,
 ) -> list[Tensor]:
     """(P, C) for each image, against a bank of the oddest and of random places of the `chosen` images."""
-    half = min(_BANK_PLACES // len(chosen), 2 * max(len(image.at) for image in look)) // 2
+    half = min(_BANK_PLACES // len(chosen), 2 * max(len(image.at) for image in kind)) // 2
     rows = []
-    for image in (look[index] for index in chosen.tolist()):
+    for image in (kind[index] for index in chosen.tolist()):
         oddest = image.oddness.argsort(descending=True)[torch.arange(half) % len(image.at)]
         rows.append(
             image.values[torch.cat([oddest, torch.randint(len(image.at), (half,), generator=generator)])]
@@ -128,11 +133,11 @@ def _contrasts(
     def contrast(values: Tensor, others: Tensor) -> Tensor:
         nearest = torch.cdist(values.to(device).float(), bank).view(len(values), len(chosen), -1).amin(dim=2)
         unlike, like = (_two_nearest(nearest, side & others.to(device)) for side in (~tagged, tagged))
-        return (unlike - _LIKENESS * like).cpu()
+        return (unlike - _TAGGED_WEIGHT * like).cpu()
 
     return [
         torch.cat([contrast(some, chosen != index) for some in image.values.split(_PLACES_AT_ONCE)])
-        for index, image in enumerate(look)
+        for index, image in enumerate(kind)
     ]
 
 

@@ -1,4 +1,4 @@
-"""Averaging class maps over the places of a photo that look alike."""
+"""Averaging class maps over the places of an image that look alike."""
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ _TEMPERATURE = 0.1  # on cosines; lower keeps the average to closer matches
 
 
 @torch.no_grad()
-def likeness(features: Features, valid: Tensor | None = None) -> Tensor:
+def affinity(features: Features, valid: Tensor | None = None) -> Tensor:
     """Weights (N, hw, hw) whose rows sum to 1. `valid` (N, 1, h, w) is false on padding."""
     if features.middle is None:
         tokens = features.deep
@@ -23,8 +23,8 @@ def likeness(features: Features, valid: Tensor | None = None) -> Tensor:
     return scores.softmax(dim=2, dtype=scores.dtype)
 
 
-def spread(maps: Tensor, weights: Tensor, steps: int) -> Tensor:
-    """Maps (N, C, h, w), averaged `steps` times with the weights of `likeness`."""
+def random_walk(maps: Tensor, weights: Tensor, steps: int) -> Tensor:
+    """Maps (N, C, h, w), averaged `steps` times with the weights of `affinity`."""
     # Tensor cores want rows of 16 bytes.
     values = F.pad(maps.flatten(2).mT, (0, -maps.shape[1] % 8)).to(weights.dtype)  # (N, hw, C)
     for _ in range(steps):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from wsseg.training.figures import Figures, sum_areas
+from wsseg.training.metrics import TrainMetrics, sum_areas
 
 
 def masks_covering(*percents):
@@ -11,13 +11,13 @@ def masks_covering(*percents):
 
 
 def test_collapsed_and_flooded_classes_are_named_once_and_only_after_settling():
-    figures = Figures(["fine", "gone", "shrunk", "swollen", "everywhere", "untagged"])
+    metrics = TrainMetrics(["fine", "gone", "shrunk", "swollen", "everywhere", "untagged"])
     tags, valid = torch.tensor([[1.0] * 5 + [0.0]] * 20), torch.ones(20, 1, 10, 10, dtype=torch.bool)
 
     def log(judge):
         masks, seeds = masks_covering(30, 0, 5, 50, 95, 0), masks_covering(20, 0, 20, 10, 95, 0)
-        figures.add({"areas": sum_areas(masks, seeds, tags, valid)})
-        return figures.read(judge), [line.split(":")[0] for line in figures.warnings()]
+        metrics.add({"areas": sum_areas(masks, seeds, tags, valid)})
+        return metrics.read(judge), [line.split(":")[0] for line in metrics.warnings()]
 
     areas, early = log(judge=False)
 

@@ -3,17 +3,14 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from wsseg.data import IGNORED, Record
-from wsseg.data.records import Labels
-from wsseg.evaluation.training_set import tag_matrix
-from wsseg.training.places import Scored, look_at, score_places
+from wsseg.data import IGNORED, Labels, Record
+from wsseg.progress import progress
+from wsseg.training.tiling.places import Scored, describe_places, score_places
 
 _TAGGED_WINDOWS, _LEAST_PER_IMAGE = 4096, 4  # the most that are trained on, unless there are more images
 _SHIFTED_PER_CLASS, _MOST_SHIFTED = 512, 8  # further windows round the finds: in all, and in one image
@@ -84,15 +81,26 @@ def forget_images() -> None:
 
 
 @torch.no_grad()
-def choose_windows(module: Any, records: Sequence[Record], tile: int, seed: int) -> Tensor:
+def choose_windows(
+    records: Sequence[Record],
+    tags: Tensor,
+    tile: int,
+    encode: Callable[[list[Tensor]], tuple[Tensor, Tensor]],
+    background: bool,
+    device: torch.device,
+    seed: int,
+) -> Tensor:
     """The windows to train on, by image: (W, 6 + C) for the image, four edges, "is labelled" and the tags.
 
     These are the windows in which a tag was found, and some in which surely none is. Half of those are the
-    ones most like a class that their image lacks.
+    ones most like a class that their image lacks. `tags` are bool (N, C); for `encode`, see `places`.
     """
     generator = torch.Generator().manual_seed(seed)
-    tags = torch.from_numpy(tag_matrix(records, len(module.classes)))
-    scored = _find_tags(module, records, tags, tile, generator)
+    described = [
+        describe_places(record.read_photo(), _grid(record.read_size(), tile), encode, generator)
+        for record in progress(records, "Finding the tags")
+    ]
+    scored = score_places(described, tags, device, generator)
     shifted = (_SHIFTED_PER_CLASS // tags.sum(dim=0).clamp(min=1)).clamp(1, _MOST_SHIFTED)
     most = max(_LEAST_PER_IMAGE, _TAGGED_WINDOWS // max(1, int(tags.any(dim=1).sum())))
     tagged, untagged, hardness = [], [], []
@@ -107,7 +115,7 @@ def choose_windows(module: Any, records: Sequence[Record], tile: int, seed: int)
         )
         order = (torch.rand(len(rows), generator=generator) + is_labelled).argsort(descending=True)
         tagged.append(rows[torch.cat([needed, order[(is_sure & shown.any(dim=1))[order]][:most]]).unique()])
-        is_empty = is_sure & ~shown.any(dim=1) & module.has_background
+        is_empty = is_sure & ~shown.any(dim=1) & background
         untagged.append(rows[is_empty])
         hardness.append(scores.masked_fill(tags[index] | ~tags.any(dim=0), -torch.inf).amax(dim=1)[is_empty])
 
@@ -115,28 +123,6 @@ def choose_windows(module: Any, records: Sequence[Record], tile: int, seed: int)
     hardest, rest = torch.cat(hardness).argsort(descending=True, stable=True).tensor_split([count // 2])
     drawn = rest[torch.randperm(len(rest), generator=generator)[: count // 2]]
     return torch.cat([*tagged, torch.cat(untagged)[torch.cat([hardest, drawn])]]).unique(dim=0)
-
-
-def _find_tags(
-    module: Any, records: Sequence[Record], tags: Tensor, tile: int, generator: torch.Generator
-) -> list[Scored]:
-    network, trainer = module.network, module.trainer
-    side = max(2, round(module.crop_size / network.size_multiple)) * network.size_multiple
-
-    def encode(canvases: Tensor) -> Tensor:
-        with trainer.precision_plugin.forward_context():
-            found = network.encode(canvases.to(module.device, memory_format=torch.channels_last) / 255)
-        return found.deep if found.layers is None else torch.cat([found.layers, found.deep], dim=1)
-
-    hidden = None if trainer.is_global_zero else True  # None: a bar on terminals only
-    was_training = network.training
-    network.eval()
-    looks = [
-        look_at(record.read_photo(), _grid(record.read_size(), tile), side, encode, generator)
-        for record in tqdm(records, desc="Finding the tags", unit="image", leave=False, disable=hidden)
-    ]
-    network.train(was_training)
-    return score_places(looks, tags, module.device, generator)
 
 
 def _grid(size: Sequence[int], tile: int) -> Tensor:

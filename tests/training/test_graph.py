@@ -8,9 +8,9 @@ from lightning.pytorch.plugins import MixedPrecision
 from tests.training.fits import TINY_VIT, fit, on_ranks, segmenter, shapes
 from tests.training.tape import Tape, use_tapes
 from wsseg.nn import convert_sync_abn
-from wsseg.training import replay
+from wsseg.training import graph
 
-TWO_PHASES = {"mask_start": 0.5, "switch_start": None, "seeds": "cam"}
+TWO_PHASES = {"name": "dinov2", "mask_start": 0.5, "switch_start": None}
 STEPS = 8
 
 
@@ -54,7 +54,7 @@ def train_on_a_rank(_rank):
         use_tapes(patch)
         eager = train(True, **ranks)
         replays_with_gloo = Tape.replays
-        patch.setattr(replay, "_can_record_messages", lambda _: True)  # A tape can hold gloo's.
+        patch.setattr(graph, "_can_record_messages", lambda _: True)  # A tape can hold gloo's.
         return eager, train(True, **ranks), (replays_with_gloo, Tape.replays)
 
 
@@ -62,3 +62,18 @@ def test_two_ranks_replay_their_steps_with_pooled_statistics():
     for eager, replayed, replays in on_ranks(train_on_a_rank):
         torch.testing.assert_close(replayed, eager, rtol=0, atol=0)
         assert replays == (0, 2 * STEPS - 2)
+
+
+def test_the_default_method_is_replayed_through_its_student(monkeypatch):
+    use_tapes(monkeypatch)
+
+    def with_student(cuda_graph):
+        data, method = shapes(), {"teach_start": 0.4, "switch_tau": 0.01, "cpu_bfloat16": False}
+        module = segmenter(
+            data.classes, "dinov2_small", model=TINY_VIT, crop_size=28, method=method, cuda_graph=cuda_graph
+        )
+        fit(module, data, max_steps=15, accumulate_grad_batches=2)
+        return module.state_dict()
+
+    torch.testing.assert_close(with_student(True), with_student(False), rtol=0, atol=0)
+    assert Tape.replays == 2 * 15 - 3

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.training.fits import fit, segmenter, shapes
-from wsseg.training import cache
+from wsseg.training import memory
 
 GIB = 2**30
 
@@ -22,11 +22,11 @@ def test_the_limit_of_an_enclosing_cgroup_counts(tmp_path, monkeypatch, line, fi
     (tmp_path / file).write_text("1000000\n")
     (tmp_path / "memory.max").write_text("max\n")
     (tmp_path / "own").write_text(f"{line}\n")
-    monkeypatch.setattr(cache, "CGROUPS", tmp_path)
-    monkeypatch.setattr(cache, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "OWN_CGROUPS", tmp_path / "own")
     cpu = torch.device("cpu")
 
-    assert cache.fits([150_000], cpu, 1) and not cache.fits([150_000], cpu, 2)
+    assert memory.spare_bytes(cpu, 1) == 2 * memory.spare_bytes(cpu, 2) == 200_000
 
 
 @pytest.mark.parametrize(("cap", "largest"), [(80, 39), (8, 1), (4, 0.15)])
@@ -41,13 +41,14 @@ def test_a_capped_gpu_keeps_room_for_the_step(monkeypatch, cap, largest):
         monkeypatch.setattr(torch.cuda, name, lambda _device, value=value: value)
     gpu = torch.device("cuda", 0)
 
-    assert cache.fits([0.99 * largest * GIB], gpu, 1) and not cache.fits([1.01 * largest * GIB], gpu, 1)
-    assert not cache.fits([0.99 * largest * GIB] * 2, gpu, 1)
+    assert memory.spare_bytes(gpu, 1) == pytest.approx(largest * GIB)
+    assert memory.spare_bytes(gpu, 1, promised=int(largest * GIB)) < 0.99 * largest * GIB
 
 
 def test_training_needs_no_call_that_windows_lacks(monkeypatch):
     for owner, name in ((os, "sysconf"), (os, "sched_getaffinity"), (signal, "pthread_sigmask")):
         monkeypatch.delattr(owner, name)
+    monkeypatch.setattr("wsseg.workers.CAN_FORK", False)
     data = shapes(num_workers=1)
 
     assert fit(segmenter(data.classes), data, max_steps=2).global_step == 2

@@ -1,0 +1,115 @@
+"""Choosing between candidate masks without true ones: can a linear student find them in new images?"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from wsseg.config.fields import Fraction, NonNegative, Positive, PositiveCount, Settings
+from wsseg.method.descent import descend, draw_batches
+from wsseg.method.label_loss import LabelLoss
+
+_IMAGES_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class Selection(Settings):
+    """How K candidates are weighed for each of C classes: by a softmax over their scores plus biases."""
+
+    images: PositiveCount = 1024
+    """That candidates are scored on. A CPU takes half."""
+    steps: PositiveCount = 100
+    """Of each linear student."""
+    lr: Positive = 0.5
+    """Its rate."""
+    temperature: Positive = 0.015
+    """Of the softmax."""
+    own_share: Fraction = 0.15
+    """Of a class's own scores, beside the mean over classes. A rare class's own are mostly noise."""
+    long_walk_bias: float = 0.085
+    """For candidates after the long walk. A class's most telling part is easier to learn than all of it."""
+    biases: dict[str, float] = field(default_factory=lambda: {"cam": 0.015})
+    """By blend. A large CAM has the least of an object's surroundings in it."""
+    biases_if_small: dict[str, float] = field(default_factory=lambda: {"broad": 0.09})
+    """On top of those, where the first candidate is small: it may be only the few tokens that a tag needs."""
+    small_area: Fraction = 0.08
+    """Small means that the median class covers less of its images."""
+    labelled_images: PositiveCount = 48
+    """The most labelled images that also judge the candidates."""
+    label_tolerance: NonNegative = 0.2
+    """Label loss above the best candidate's that is free. A few labels tell only a failure."""
+    label_weight: NonNegative = 2.0
+    """What a candidate's score loses for each unit beyond that."""
+    logit_gain: Positive = 8.0
+    """Logits for a candidate's step from 0 to 1, in that loss."""
+    label_loss: LabelLoss = field(default_factory=lambda: LabelLoss(growth_weight=0.5))
+    """That loss."""
+
+    @torch.no_grad()
+    def learnability(
+        self, tokens: Tensor, rows: Tensor, masks: Tensor, tags: Tensor, generator: torch.Generator
+    ) -> Tensor:
+        """(K, C) from -1 to 1: a student's Dice, less its masks' size without the tag over that with it.
+
+        Boolean `masks` (M, K, C, h, w) and tags (M, C) belong to those `rows` (M,) of tokens (N, h, w, J).
+        Each half of the images is predicted by a student of the other half, which is not told the tags.
+        """
+        shape, tags = masks.shape[1:3], tags.repeat(1, masks.shape[1])
+        masks = masks.flatten(1, 2).flatten(2).mT.contiguous()  # (M, hw, K * C)
+        order = torch.arange(len(rows), device=rows.device)
+        overlap, found = tags.new_zeros(2, *tags.shape)
+        for learnt, held_out in (
+            ((order[::2], order[1::2]), (order[1::2], order[::2])) if len(rows) > 1 else ()
+        ):
+            student = self._student(tokens, rows, masks, learnt, generator)
+            for some in held_out.split(_IMAGES_AT_ONCE):
+                probabilities = student(some).float().sigmoid()
+                overlap[some], found[some] = (
+                    (probabilities * masks[some]).sum(dim=1),
+                    probabilities.sum(dim=1),
+                )
+        dice = 2 * overlap.sum(dim=0) / (found + count_true(masks, (1,))).sum(dim=0).clamp(min=1)
+        # Dice alone would forgive false masks wherever few images lack the tag.
+        stray, wanted = (
+            (found * side).sum(dim=0) / side.sum(dim=0).clamp(min=1) for side in (1 - tags, tags)
+        )
+        return (dice - (stray / wanted.clamp(min=1e-6)).clamp(max=1)).view(shape)
+
+    def weights(self, scores: Tensor, is_seen: Tensor, blends: Sequence[str], is_small: bool) -> Tensor:
+        """Scores (K, C) of each blend's short walk and then each long one -> weights (K, C).
+
+        `is_seen` (C,) is 0 for a class whose scores mean nothing.
+        """
+        shared = (scores * is_seen).sum(dim=1, keepdim=True) / is_seen.sum().clamp(min=1)
+        biases = [self.biases.get(name, 0) + is_small * self.biases_if_small.get(name, 0) for name in blends]
+        biases += [bias + self.long_walk_bias for bias in biases]
+        scores = torch.lerp(shared, scores, self.own_share * is_seen) + scores.new_tensor(biases)[:, None]
+        return (scores / self.temperature).softmax(dim=0)
+
+    def label_penalties(self, losses: Tensor) -> Tensor:
+        """Each candidate's `label_loss` (K,) -> what its scores lose (K, 1)."""
+        return self.label_weight * (losses - losses.min() - self.label_tolerance).relu()[:, None]
+
+    def _student(
+        self, tokens: Tensor, rows: Tensor, masks: Tensor, learnt: Tensor, generator: torch.Generator
+    ) -> Callable[[Tensor], Tensor]:
+        weight = torch.zeros(masks.shape[2], tokens.shape[3], device=masks.device, requires_grad=True)
+        bias = torch.full((masks.shape[2],), -3.0, device=masks.device, requires_grad=True)
+
+        def logits(some: Tensor) -> Tensor:
+            return F.linear(tokens[rows[some]].flatten(1, 2), weight.to(tokens.dtype), bias.to(tokens.dtype))
+
+        def losses() -> Iterable[Tensor]:
+            for some in learnt[draw_batches(len(learnt), self.steps, _IMAGES_AT_ONCE, generator)]:
+                wanted = masks[some].to(tokens.dtype)
+                yield F.binary_cross_entropy_with_logits(logits(some), wanted, reduction="sum")
+
+        descend([weight, bias], losses(), self.steps, self.lr)
+        return logits
+
+
+def count_true(masks: Tensor, dims: tuple[int, ...]) -> Tensor:
+    """A few images at a time, since a sum first widens booleans to eight bytes each."""
+    return torch.cat([some.sum(dim=dims) for some in masks.split(_IMAGES_AT_ONCE)])

@@ -1,5 +1,0 @@
-"""Moved to wsseg.models.backbones.resnet."""
-
-from wsseg.models.backbones.resnet import ResNet
-
-__all__ = ["ResNet"]

@@ -1,0 +1,1 @@
+"""Training on large images: finding where their tags belong, and cutting windows there."""
