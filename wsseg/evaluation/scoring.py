@@ -32,7 +32,6 @@ def evaluate(
     localization: Collection[str] = (),
     background: bool = True,
     true_tags: bool = False,
-    progress: bool = True,
 ) -> Scores:
     """Score `predictor` on `records`, with the `LOCALIZATION_SCORES` that are asked for.
 
@@ -67,7 +66,6 @@ def evaluate_results(
     localization: Collection[str] = (),
     threshold: float = 0.5,
     background: bool = True,
-    progress: bool = True,
 ) -> Scores:
     """Score whatever `source` gives for `records`."""
     if not records:

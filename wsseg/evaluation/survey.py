@@ -15,6 +15,7 @@ from wsseg.data import Record
 from wsseg.inference.predictor import Predictor
 from wsseg.method.tag_noise import pool
 from wsseg.models import Features
+from wsseg.models.canvas import letterbox
 from wsseg.models.store import FeatureStore
 from wsseg.workers import map_ahead
 
@@ -70,9 +71,7 @@ def _canvases(image: Tensor, side: int, tile: int | None) -> list[Tensor]:
     windows = (
         window for strip in image.tensor_split(rows, dim=1) for window in strip.tensor_split(columns, dim=2)
     )
-    return [
-        F.interpolate(window[None], (side, side), mode="bilinear", antialias=True)[0] for window in windows
-    ]
+    return [letterbox(window, side, stretch=True)[0] for window in windows]
 
 
 def _run(
@@ -88,7 +87,7 @@ def _run(
                 features = Features.from_tokens(store.tokens(images).float(), network.backbone.channels)
             else:
                 features = store.encode(images / 255)
-            logits = network.segment(features, images / 255)
+            logits, _ = network.decode(features, images / 255)
         maps = F.adaptive_avg_pool2d(logits.float().sigmoid(), features.deep.shape[2:])
         yield from zip(indices, features.deep.float().flatten(2), maps.flatten(2), strict=True)
 

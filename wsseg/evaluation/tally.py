@@ -119,6 +119,3 @@ class Tally:
     def shown(self) -> NDArray[np.bool_]:
         """(N, C): the classes in each true mask."""
         return self.pixels[..., 1] > 0
-
-
-PhotoResult = ImageResult
