@@ -1,8 +1,8 @@
 """Write docs/reference.md from the settings classes. Run it after changing a key or its description."""
 
 import dataclasses
-import importlib
 import inspect
+import pkgutil
 import re
 import sys
 import tomllib
@@ -17,7 +17,7 @@ from wsseg.cli.command import Command  # noqa: E402
 from wsseg.cli.reference import as_typed, rows_of  # noqa: E402
 from wsseg.cli.schema import Schema  # noqa: E402
 from wsseg.config.data import DATA_SETTINGS, DataSettings  # noqa: E402
-from wsseg.config.fields import Documented  # noqa: E402
+from wsseg.config.fields import Documented, Settings  # noqa: E402
 from wsseg.config.inference import InferenceSettings  # noqa: E402
 from wsseg.config.method import MethodSettings  # noqa: E402
 from wsseg.config.model import ModelSettings  # noqa: E402
@@ -47,8 +47,7 @@ GROUPS = {
 
 def page() -> str:
     scripts = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["scripts"]
-    modules = [entry.partition(":")[0] for entry in scripts.values()]
-    commands = [importlib.import_module(name).main for name in modules if importlib.util.find_spec(name)]
+    commands = [pkgutil.resolve_name(entry) for entry in scripts.values()]
     blocks = [OPENING, *(block for command in commands for block in _command(command)), *_data()]
     for name, (settings, about) in GROUPS.items():
         blocks += [f"## `{name}.*`\n\n{about}\n", _table(rows_of(settings, f"{name}."), missing="chosen")]
@@ -93,7 +92,7 @@ def _parts() -> Iterator[str]:
     yield "## The parts in `wsseg.method`\n\nGive a field as an argument, in Python or beside a `_target_`.\n"
     for name in wsseg.method.__all__:
         part = getattr(wsseg.method, name)
-        if isinstance(part, type) and issubclass(part, wsseg.config.fields.Settings):
+        if isinstance(part, type) and issubclass(part, Settings):
             summary = " ".join((inspect.getdoc(part) or "").partition("\n\n")[0].split())
             yield f"### `{name}`\n\n{summary}\n\n{_table(rows_of(part))}"
 

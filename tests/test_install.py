@@ -13,7 +13,15 @@ import pytest
 import wsseg
 
 REPOSITORY = Path(__file__).resolve().parents[1]
-COMMANDS = ["wsseg-train", "wsseg-evaluate", "wsseg-predict", "wsseg-check", "wsseg-export", "wsseg-suggest"]
+COMMANDS = [
+    "wsseg-train",
+    "wsseg-evaluate",
+    "wsseg-predict",
+    "wsseg-check",
+    "wsseg-export",
+    "wsseg-suggest",
+    "wsseg-label",
+]
 DATA = ["data.num_train=8", "data.num_val=2", "data.size=32"]
 
 # One process for several commands, as importing torch takes longer than any of them.
@@ -24,6 +32,8 @@ commands["wsseg-check"].load()(["data=shapes", *{DATA}])
 commands["wsseg-evaluate"].load()(["ckpt=run", "out=scores"])
 commands["wsseg-predict"].load()(["ckpt=run", "input=scores/pictures/worst_1.jpg", "out=predicted"])
 """
+
+pytestmark = pytest.mark.slow
 
 
 def run(*command):

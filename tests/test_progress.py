@@ -45,6 +45,7 @@ def test_calls_from_python_are_quiet(capsys):
 def test_the_time_left_follows_the_share_of_work_and_not_the_count(monkeypatch):
     now = share = 0.0
     monkeypatch.setattr(time, "monotonic", lambda: now)
-    task = Progress("Training", 1000, "steps", share=lambda: share)
+    task = Progress("Training", 1000, "steps")
+    task.restart_clock(lambda: share)
     now, share, task.done = 400, 0.1, 500
     assert task.line() == "Training: 500/1,000 steps, 1:00:00 left"

@@ -27,7 +27,6 @@ class Progress:
         total: how many things there are to do. Without it, only the time is shown.
         unit: those things, in the plural.
         done: how many were done before this task began.
-        share: returns the share of the work that is done, where the things differ in cost.
 
     Example:
         >>> with Progress("Predicting", len(paths)) as task:
@@ -41,12 +40,10 @@ class Progress:
         total: int | None = None,
         unit: str = "images",
         done: int = 0,
-        share: Callable[[], float] | None = None,
     ) -> None:
         self.label, self.total, self.unit, self.done = label, total, unit, done
         self.detail = ""  # ends the line
-        self._share = share or (lambda: self.done / total if total else 0.0)
-        self.restart_clock()
+        self.restart_clock(lambda: self.done / total if total else 0.0)
 
     def __enter__(self) -> Self:
         _screen.tasks.append(self)
@@ -60,9 +57,10 @@ class Progress:
     def advance(self, count: int = 1) -> None:
         self.done += count
 
-    def restart_clock(self) -> None:
-        """Estimate the time left from here on, as after a warm-up."""
-        self._began_at, self._first_share = time.monotonic(), self._share()
+    def restart_clock(self, share: Callable[[], float]) -> None:
+        """Estimate the time left from here on, by a function that gives the share of the work done."""
+        with _screen.lock:
+            self._began_at, self._share, self._first_share = time.monotonic(), share, share()
 
     def line(self, bar_width: int = 0) -> str:
         seconds, share = time.monotonic() - self._began_at, self._share()

@@ -180,13 +180,13 @@ def test_each_experiment_runs_on_its_layout(experiment):
     assert read_json("run/metrics.json")["steps"] == 4 and float(history("run")[-1]["loss_kl"]) > 0
 
 
-def test_the_training_photos_masks_and_boxes_change_no_weight():
+def test_the_training_images_masks_and_boxes_change_no_weight():
     root = write_voc(Path("voc"))
     arguments = [*ON_FILES, *SHORT, "model=resnet_tiny", "data=voc", f"data.root={root}"]
     main([*arguments, "out=before"])
     masks = list((root / "SegmentationClass").glob("train_*.png"))
     for path in masks:
-        Image.new("L", (32, 32), 7).save(path)
+        Image.open(path).copy().transpose(Image.Transpose.ROTATE_180).save(path)
         boxes = root / "Annotations" / f"{path.stem}.xml"
         moved = re.sub(r"max>\d+<", "max>2<", re.sub(r"min>\d+<", "min>1<", boxes.read_text()))
         boxes.write_text(moved)

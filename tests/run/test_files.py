@@ -134,4 +134,5 @@ def test_overwrite_takes_the_earlier_runs_logs_away():
         train("run", "logger=wandb", *SHORT)
 
     [log] = Path("run").glob("wandb/*run-*/*.wandb")
+    assert len(list(Path("run").glob("wandb/cache/**/core-debug*"))) <= 1
     assert read_json("run/provenance.json")["run_id"] in log.name and not list(Path("run").glob("kept_*"))

@@ -148,6 +148,7 @@ def test_two_runs_cannot_write_to_one_folder(capsys):
         (["trainer.max_steps=6"], ["trainer.max_steps was 12 and is now 6"]),
         (["model=resnet18"], ["model.name was 'resnet_tiny' and is now 'resnet18'"]),
         (["data.num_train=11"], ["data.num_train was 10 and is now 11"]),
+        (["data.background=false"], ["data.background was true and is now false"]),
         (["--config-dir=.", "experiment=mine"], ["seed was 0 and is now 8"]),
     ],
 )

@@ -71,7 +71,8 @@ def without_nulls(values: Values) -> Values:
 def resolved(config: Values, facts: Facts, is_new: bool = True) -> Values:
     """`resolve`, with further facts from the backbone and, if the run `is_new`, from its `init`."""
     config = with_defaults(config)
-    config["data"]["background"] = facts.background
+    if config["data"]["background"] == "auto":
+        config["data"]["background"] = facts.background
     if config["init"] and is_new:
         from wsseg.checkpoint import read_checkpoint
 

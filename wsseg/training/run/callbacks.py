@@ -87,7 +87,7 @@ class StepLogger(Callback):
         self.task.done = step = trainer.global_step
         if not self._is_warm:  # The first batch waits for the caches to fill.
             self._is_warm = True
-            self.task.restart_clock()
+            self.task.restart_clock(module.work_done)  # Steps differ in cost.
         if step == self._step or (step % trainer.log_every_n_steps and step != trainer.max_steps):
             return
         self._guard.check(trainer)

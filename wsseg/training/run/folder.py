@@ -14,7 +14,8 @@ from wsseg.files import OutputFolder, locked
 CHECKPOINT, CONFIG, REQUESTED = "checkpoints/last.ckpt", "config.yaml", "requested.yaml"
 PROVENANCE, HISTORY, SPLIT = "provenance.json", "metrics.csv", "split.json"
 _STATE = (CHECKPOINT, CONFIG, REQUESTED, PROVENANCE, HISTORY, SPLIT)  # what a resumed run carries on
-_LOGS = ("wandb/*run-*/**/*", "wandb/latest-run", "wandb/debug*.log", "tensorboard/events.out.*")
+_WANDB = ("*run-*/**/*", "cache/**/*", "latest-run", "debug*.log")
+_LOGS = (*(f"wandb/{pattern}" for pattern in _WANDB), "tensorboard/events.out.*")
 
 
 def is_first_rank() -> bool:

@@ -235,9 +235,7 @@ class _Launch:
                 callback.dirpath, callback.save_last = os.path.realpath(folder.checkpoint.parent), False
         ranks.say(self._header(module, trainer.max_steps))
         has_own_bar = isinstance(trainer.progress_bar_callback, ProgressBar)
-        self.step_logger.task = task = Progress(
-            "Training", trainer.max_steps, "steps", self.step, module.work_done
-        )
+        self.step_logger.task = task = Progress("Training", trainer.max_steps, "steps", self.step)
         with showing_progress(False) if has_own_bar else task:
             trainer.fit(
                 module, self.plan.data, ckpt_path=folder.checkpoint if self.plan.resumed.checkpoint else None

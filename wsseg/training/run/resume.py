@@ -7,13 +7,14 @@ from typing import Any
 from wsseg.checkpoint import Checkpoint, read_checkpoint
 from wsseg.config.command import DATA_INPUTS
 
-# These leave the weights as they are. For the paths, the fingerprints of data and teacher vouch.
+# These leave the weights as they are. For paths and layouts, the fingerprints of data and teacher vouch.
 FREE_KEYS = (
     "teacher", "init", "model.weights", "logger", "callbacks", "checkpoint", "data.num_workers",
     "trainer.max_time", "trainer.log_every_n_steps", "trainer.enable_progress_bar", "trainer.profiler",
     "trainer.detect_anomaly", "trainer.enable_model_summary", "trainer.cuda_graph",
     "trainer.val_check_interval", "trainer.limit_val_batches",
     *DATA_INPUTS, "data.table", "data.masks",
+    "data.format", "data.group_by", "data.tag_separator", "data.relative_runs", "data.columns", "data.ignore",
     *(f"data.{split}_{part}" for split in ("train", "val") for part in ("list", "annotations", "photos")),
 )  # fmt: skip
 # These choose the machine. What they come to is compared, rather than how they are spelt.
