@@ -101,6 +101,7 @@ def test_no_output_overwrites_another():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 @pytest.mark.parametrize("overlays", ["true", "false"])
+@pytest.mark.slow
 def test_the_processes_that_serve_a_gpu_write_what_threads_do(capsys, monkeypatch, overlays):
     add_photos(*(f"photos/{number:02}.jpg" for number in range(24)))
     Path("photos/11.jpg").write_bytes(Path("photos/11.jpg").read_bytes()[:-300])

@@ -71,6 +71,7 @@ def test_pycocotools_reads_the_masks_and_boxes():
         assert max(note["score"] for note in notes) > 0.5
 
 
+@pytest.mark.slow
 def test_supervision_reads_the_yolo_polygons():
     supervision = pytest.importorskip("supervision")
     masks = predict("formats=[yolo]")
@@ -94,6 +95,7 @@ def test_the_cvat_archive_has_its_label_map_list_and_colours(capsys):
             assert np.array_equal(Image.open(archive.open(f"SegmentationClass/{name}")), colours[mask])
 
 
+@pytest.mark.slow
 def test_a_geotiffs_mask_keeps_its_place_and_is_not_taken_for_an_image(capsys):
     rasterio = pytest.importorskip("rasterio")
     place = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.5, 0, 500_000, 0, -0.5, 4_100_000)}

@@ -1,7 +1,11 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from benchmarks.command import main
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_prediction_benchmark_times_masks_that_hold_objects():

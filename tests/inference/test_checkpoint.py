@@ -245,6 +245,7 @@ def test_a_checkpoint_saved_from_the_gpu_loads_on_either_device():
 
 def test_stored_features_spare_the_backbone_and_change_no_mask(monkeypatch, tmp_path):
     monkeypatch.setenv("WSSEG_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("WSSEG_FEATURE_CACHE_GB", "1")
     model, images = wsseg.load(save_checkpoint("model.ckpt", DINOV2), "cpu"), [clouds(40, 60)]
     expected, storing, calls = maps_of(model, images), model.with_feature_store(), []
     torch.testing.assert_close(maps_of(storing, images), expected, rtol=0, atol=0)

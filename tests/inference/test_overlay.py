@@ -43,6 +43,7 @@ def test_any_class_name_fits_beside_the_smallest_photo(name):
     assert legend_values(picture, 1) == {1}
 
 
+@pytest.mark.slow
 def test_the_legend_wraps_to_hold_every_class():
     mask = np.arange(256, dtype=np.uint8).reshape(16, 16)
     picture = draw_overlay(torch.zeros(3, 16, 16, dtype=torch.uint8), mask, [f"c{n}" for n in range(254)])

@@ -53,6 +53,7 @@ def test_prediction_and_scoring_sharpen_alike_with_and_without_tiles(monkeypatch
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_a_local_folder_of_transformers_sam_is_used(monkeypatch, tmp_path, device):
     transformers = pytest.importorskip("transformers")
     hiera = {"hidden_size": 8, "embed_dim_per_stage": [8, 16, 32, 64], "image_size": [128, 128]}
@@ -79,6 +80,7 @@ def test_a_local_folder_of_transformers_sam_is_used(monkeypatch, tmp_path, devic
     assert not np.array_equal(wsseg.load("model.ckpt", device).predict(photo).mask, plain)
 
 
+@pytest.mark.slow
 def test_missing_weights_are_named_when_the_model_is_opened(monkeypatch, tmp_path):
     pytest.importorskip("transformers")
     monkeypatch.setenv("WSSEG_SAM", str(tmp_path))

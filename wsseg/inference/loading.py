@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from wsseg import checkpoint as files
-from wsseg.checkpoint import WEIGHT_PREFIX, Checkpoint, find_checkpoint, network_weights  # noqa: F401
+from wsseg.checkpoint import Checkpoint, find_checkpoint, network_weights, read_checkpoint
 from wsseg.config.inference import InferenceSettings
 from wsseg.data import PixelFormat
 from wsseg.inference.predictor import Predictor
@@ -29,7 +28,7 @@ def open_checkpoint(path: str | os.PathLike[str], backbone: nn.Module | None = N
     `backbone` is the user's module, for a checkpoint that was trained with one.
     """
     path = find_checkpoint(path)
-    checkpoint = files.read_checkpoint(path)
+    checkpoint = read_checkpoint(path)
     description, stored = checkpoint["wsseg"], network_weights(checkpoint)
     try:
         PixelFormat.from_dict(description["pixels"])
@@ -142,11 +141,3 @@ def choose_device(name: str | torch.device | None) -> torch.device:
             f"device is {device}, but PyTorch finds {torch.cuda.device_count()} GPUs here. Use device=auto."
         )
     return device
-
-
-# Until their last users have moved to wsseg.checkpoint.
-read_checkpoint = open_checkpoint
-
-
-def describe(network: Network, *args: Any, **kwargs: Any) -> dict[str, Any]:
-    return files.describe(network.spec, *args, **kwargs)

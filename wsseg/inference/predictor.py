@@ -185,17 +185,6 @@ class Predictor:
         """A context in which the network computes as it does in prediction."""
         return evaluating(self.network, self.device)
 
-    # Until their last callers have moved to `segment`.
-    def label(self, photos: Any, all_maps: bool = False, clean: bool = True) -> Iterator[Any]:
-        from collections import namedtuple
-
-        old = namedtuple("old", "mask confidence maps tags")
-        for r in self.segment(photos, maps=True):
-            mask, confidence, tags = (
-                torch.from_numpy(x).to(self.device) for x in (r.mask, r.confidence, r.tags)
-            )
-            yield old(mask, confidence, r.maps, tags)
-
     @contextlib.contextmanager
     def _reading(self, images: Iterable[Source]) -> Iterator[Iterator[Input]]:
         """The images before the first that cannot be read. Its error waits until those are done with."""
