@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from wsseg.data import PALETTE, mask_names, read_mask, write_mask
@@ -102,3 +103,8 @@ def test_photos_keep_their_extension_only_where_masks_would_collide():
     assert mask_names(["a.jpg", "A.png", "a.jpg.png", "b.jpg"]) == [
         *("a.jpg.png", "A.png.png", "a.jpg.png.png", "b.png"),
     ]
+
+
+def test_a_boolean_array_saved_by_tifffile_marks_its_true_pixels():
+    tifffile.imwrite("mask.tif", REGION > 0)
+    assert np.array_equal(read_mask("mask.tif", 1), REGION)

@@ -242,6 +242,11 @@ def test_dicom_values_are_in_the_modality_s_units_wherever_it_keeps_them(tmp_pat
 COLLAR = np.indices(GREY.shape)[1] < 5
 
 
+def with_mask_file(path):
+    tifffile.imwrite(path, RGB)
+    tifffile.imwrite(f"{path}.msk", ~COLLAR * np.uint8(255))
+
+
 def with_mask_band(path):
     with tifffile.TiffWriter(path) as file:
         file.write(RGB, metadata=None)
@@ -260,6 +265,7 @@ def with_mask_band(path):
         tiff(np.where(COLLAR[..., None], np.nan, RGB), photometric="rgb"),
         tiff(np.dstack([RGB, ~COLLAR * np.uint8(255)]), photometric="rgb", extrasamples=[2]),
         (".tif", with_mask_band),
+        (".tif", with_mask_file),
     ],
 )
 def test_declared_no_data_is_neither_seen_nor_scored(tmp_path, kind):

@@ -8,6 +8,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -87,7 +88,7 @@ def open_image(path: str | Path, content: bytes | None = None) -> Iterator[Decod
             if start[128:] == b"DICM" or str(path).lower().endswith(DICOM_SUFFIXES):
                 decoder = DicomDecoder(file)
             elif start.startswith(_TIFF_STARTS):
-                decoder = TiffDecoder(file)
+                decoder = TiffDecoder(file, f"{path}.msk")
             else:
                 decoder = PillowDecoder(Image.open(file, formats=_PILLOW_FORMATS), file)
         (height, width), bands, pages = decoder.header[:3]
@@ -149,7 +150,7 @@ class PillowDecoder(Decoder):
         self.header = Header(
             image.size if orientation >= 5 else image.size[::-1],
             len(image.getbands()) if is_deep else (1 if is_grey else 3) + has_alpha,
-            1 if image.format == "MPO" else getattr(image, "n_frames", 1),  # A phone adds a preview.
+            getattr(image, "n_frames", 1) if file and image.format != "MPO" else 1,  # A phone adds a preview.
             is_deep,
             has_alpha,
             orientation,
@@ -201,7 +202,8 @@ class PillowDecoder(Decoder):
 
 
 class TiffDecoder(Decoder):
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, mask_file: str) -> None:
+        """`mask_file` is where GDAL puts a mask band that is not in the file itself."""
         import tifffile
 
         self.file = tifffile.TiffFile(file)
@@ -225,7 +227,9 @@ class TiffDecoder(Decoder):
         is_converted = self.model in ("PALETTE", *_COLOUR_MODELS)
         has_alpha = self.bands in (2, 4) and any(page.extrasamples[-1:]) and not is_converted
         masks = (one.keyframe for one in self.file.series if one.keyframe.is_mask)
-        self.mask_band = next((band for band in masks if band.shape == size), None)
+        self.read_mask_band: Any = next((band.asarray for band in masks if band.shape == size), None)
+        if os.path.isfile(mask_file):
+            self.read_mask_band = partial(tifffile.imread, mask_file, key=0)
         self.no_data_value = page.tags.valueof("GDAL_NODATA")
         self.header = Header(
             size[::-1] if orientation >= 5 else size,
@@ -235,7 +239,9 @@ class TiffDecoder(Decoder):
             has_alpha,
             orientation,
             is_tiff=True,
-            may_lack_data=bool(has_alpha or self.mask_band or self.no_data_value or series.dtype.kind == "f"),
+            may_lack_data=bool(
+                has_alpha or self.read_mask_band or self.no_data_value or series.dtype.kind == "f"
+            ),
         )
 
     def read(self) -> Raster:
@@ -258,7 +264,8 @@ class TiffDecoder(Decoder):
             image = Image.frombytes(mode, (values.shape[1], len(values)), levels.astype(np.uint8).tobytes())
             values = np.array(image.convert("RGB"))
         else:
-            if self.model == "MINISWHITE":
+            # tifffile marks a boolean array so, but True in it means white.
+            if self.model == "MINISWHITE" and not (values.dtype == bool and self.series.kind == "shaped"):
                 values = (-1 if values.dtype.kind == "i" else top) - values
             if page.bitspersample < 8:
                 values = values.astype(np.uint8) * np.uint8(255 // top)
@@ -271,8 +278,8 @@ class TiffDecoder(Decoder):
 
     def _no_data(self, values: np.ndarray) -> np.ndarray | None:
         """As GDAL has it: by a mask band, or else where every band holds the declared value."""
-        if self.mask_band is not None:
-            return self.mask_band.asarray() == 0
+        if self.read_mask_band:
+            return self.read_mask_band().reshape(values.shape[:2]) == 0
         if not self.no_data_value:
             return None
         with np.errstate(over="ignore"):

@@ -1,5 +1,6 @@
 """Labels drawn over their images, in which a person sees what no rule can: a shift, a flip, a swap."""
 
+import colorsys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from wsseg.data.dataset import PhotoSet
 from wsseg.data.files import spread
-from wsseg.data.masks import IGNORED, PALETTE, classes_in, mask_names
+from wsseg.data.masks import IGNORED, classes_in, mask_names
 from wsseg.data.records import Labels, Record
 from wsseg.files import replacing
 from wsseg.progress import progress
@@ -89,5 +90,6 @@ def _picture(record: Record, is_to_learn: bool, classes: Sequence[str]) -> Image
 
 
 def _colour(value: int) -> tuple[int, ...]:
-    """The masks' own colour, bright enough to see on a dark image."""
-    return tuple(min(255, 60 + 3 * level // 2) for level in PALETTE[value])
+    """Hues a golden angle apart, so that a set's classes differ most. Unlabelled is white."""
+    levels = colorsys.hsv_to_rgb(0.382 * (value - 1) % 1, 0 if value == IGNORED else 0.85, 1)
+    return tuple(round(255 * level) for level in levels)

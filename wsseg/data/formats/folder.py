@@ -131,6 +131,14 @@ def _read(source: Source) -> Reading:
         return reading
 
     _refuse_other_layouts(source)
+    flagged = [name for name in source.images if "[" in name and FLAGS_IN_NAME.search(name)]
+    if flagged and 2 * len(flagged) > len(source.images) - len(source.mask_files):
+        if source.keeps_faults and (reading := read_flags_in_names(source)):  # as that run guessed
+            return reading
+        raise ValueError(
+            f"Names such as {flagged[0]} end in flags. If those are the tags, give data.format=names; "
+            "if the folders are, data.format=folders."
+        )
     table = min((name for name in listing.unread if name.lower().endswith(_TABLE_SUFFIXES)), default=None)
     hint = f" If {table} holds the tags, save it as tags.csv, or give data.table={table}." if table else ""
     if reading := read_class_folders(source) or read_masks(source):
@@ -162,12 +170,6 @@ def _refuse_other_layouts(source: Source) -> None:
         raise ValueError(f"{root} is in COCO's layout. Use data=coco.")
     if inner := sorted(root.glob("*/tags.csv")):
         raise ValueError(f"tags.csv must lie in data.root itself. Did you mean data.root={inner[0].parent}?")
-    flagged = [name for name in source.images if "[" in name and FLAGS_IN_NAME.search(name)]
-    if 2 * len(flagged) > len(source.images) - len(source.mask_files) and flagged:
-        raise ValueError(
-            f"Names such as {flagged[0]} end in flags. If those are the tags, give data.format=names; "
-            "if the folders are, data.format=folders."
-        )
 
 
 def _add_masks(source: Source, reading: Reading) -> None:

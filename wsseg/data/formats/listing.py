@@ -32,7 +32,7 @@ _RESULTS = {
     "label_next.csv": ("label_next", "doubtful_tags"),
 }
 _NOTES = re.compile(
-    r"(.*/)?((readme|licen[cs]e|citation)[^/]*|[^/]*\.(md|py|ipynb|sh|cache)|obj\.data|DICOMDIR)", re.I
+    r"(.*/)?((readme|licen[cs]e|citation)[^/]*|[^/]*\.(md|py|ipynb|sh|cache|msk)|obj\.data|DICOMDIR)", re.I
 )
 
 
