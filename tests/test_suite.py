@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
+import yaml
 
-from benchmarks.suite import rows
+from benchmarks.suite import rows, tasks
 from benchmarks.suite.command import main
 from benchmarks.suite.tables import write_tables
 from tests.datasets import write_folder
@@ -35,63 +36,92 @@ def root(tmp_path_factory):
 
 def results_of(root, *arguments):
     main([f"root={root}", "out=suite", *arguments])
-    return json.loads(Path("suite/results.json").read_bytes())
+    paths = Path("suite").glob("*/*/*/result.json")
+    return {"/".join(path.parts[1:4]): json.loads(path.read_bytes()) for path in paths}
 
 
+@pytest.mark.slow
 def test_our_rows_run_through_the_commands(root):
-    results = results_of(root, TINY, "rows=[suggested,boxes,flipped]", "count=2", "flipped=0.2")
-    assert list(results) == ["tags/toy/0", "suggested/toy/0", "boxes/toy/0", "flipped/toy/0"]
-    own = json.loads(Path("suite/runs/tags/toy/0/run/metrics.json").read_bytes())
-    assert f"| wsseg, tags | {own['foreground_miou']:.1f} |" in Path("suite/tables.md").read_text("utf-8")
-    assert len(list(Path("suite/runs/suggested/toy/0/masks").rglob("*.png"))) == 2
-    assert results["flipped/toy/0"]["flips"] == 4
+    results = results_of(root, TINY, "rows=[suggested,boxes+no_kl,flipped]", "count=2", "flipped=0.2")
+    assert len(results["suggested/toy/0"]["labelled"]) == 2 and results["flipped/toy/0"]["flips"] == 4
+    assert results["flipped/toy/0"]["foreground_miou"] is not None
+    kept = Path("suite/boxes+no_kl/toy/0")
+    config, metrics = (
+        yaml.safe_load((kept / "config.yaml").read_bytes()),
+        (kept / "metrics.json").read_bytes(),
+    )
+    assert config["method"]["kl_weight"] == 0 and config["data"]["train_boxes"]
+    assert results["boxes+no_kl/toy/0"]["plain_foreground_miou"] == json.loads(metrics)["foreground_miou"]
+    assert (kept / "per_image.csv").exists() and not list(Path("suite").rglob("*.ckpt"))
+
+
+def test_more_masks_are_the_few_and_then_seeded_tagged_images(root, monkeypatch):
+    def train(experiment, train_masks):
+        assert len(list(train_masks.rglob("*.png"))) == 8
+        return {"foreground_miou": 1}
+
+    monkeypatch.setattr(rows, "_MANY_MASKS", 8)
+    monkeypatch.setattr(rows.Experiment, "train", train)
+    first, again = (results_of(root, "rows=[masks_50]", "seeds=[0,1]", "redo=true") for _ in range(2))
+    chosen = [first[f"masks_50/toy/{seed}"]["labelled"] for seed in (0, 1)]
+    assert chosen[0] == again["masks_50/toy/0"]["labelled"] != chosen[1]
+    assert chosen[0][:3] == chosen[1][:3] == (root / "train-labels/toy/few.txt").read_text().split()
+    with (root / "toy/tags.csv").open() as file:
+        assert set(chosen[0]) <= {row["image"] for row in csv.DictReader(file) if row["tags"]}
+
+
+def test_no_tag_of_a_scored_image_reaches_the_published_figure(monkeypatch):
+    calibration = {"foreground_miou_cross_validated": 50, "foreground_miou_without_rule": 40}
+    monkeypatch.setattr(tasks, "run_row", lambda _: {"foreground_miou": 60, "calibration": calibration})
+    for name in ("toy", "glas"):
+        Path("sets", name).mkdir(parents=True)
+    results_of("sets", "rows=[tags,masks]")
+    tables = Path("suite/tables.md").read_text("utf-8")
+    assert tables.index("| wsseg, tags | 50.0 | **50.0** | 40.0 | 1 |") < tables.index("| 60.0 | **60.0** |")
 
 
 def test_only_what_is_missing_changed_or_failed_runs_again(root, monkeypatch):
     ran = []
 
-    def ours(settings, task, folder):
-        ran.append(task.key)
-        return {"foreground_miou": 10 / task.seed}
+    def run_row(experiment):
+        ran.append(experiment.task.key)
+        return {"foreground_miou": 10 / experiment.task.seed}
 
-    monkeypatch.setattr(rows, "_ours", ours)
+    monkeypatch.setattr(tasks, "run_row", run_row)
     with pytest.raises(SystemExit, match="failed: tags/toy/0$"):
         results_of(root, "rows=[tags]", "seeds=[0,1]")
-    for variant in ("a=1", "a=1", "a=2"):
+    for variant in ("a=1 b=[1,2]", "a=1 b=[1,2]", "a=2"):
         results_of(root, "rows=[tags,mine]", "seeds=[1]", f"variants.mine={variant}")
+    results_of(root, "rows=[boxes]", "seconds=1e-9")
     assert ran == ["tags/toy/0", "tags/toy/1", "tags+mine/toy/1", "tags+mine/toy/1"]
-    for mistake, message in (
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
         ("rows=[tag]", "no row 'tag'"),
-        ("no_background=[tyo]", "no set"),
-        ("job=2", "job"),
-    ):
-        with pytest.raises(SystemExit, match=message):
-            results_of(root, mistake)
+        ("rows=[unet_few+no_kl]", "no row"),
+        ("sets=[tyo]", "no set"),
+        ("job=2", "jobs"),
+    ],
+)
+def test_mistakes_are_named(root, mistake, message):
+    with pytest.raises(SystemExit, match=message):
+        results_of(root, mistake)
 
 
 def test_tables_average_seeds_then_sets():
-    def entry(row, name, seed, iou):
-        facts = {"device": "CPU", "jobs": 1, "seconds": 1, "background": True}
-        return {
-            "row": row,
-            "set": name,
-            "seed": seed,
-            "foreground_miou": iou,
-            "iou": {"": 9, "a": iou},
-            **facts,
-        }
+    def result(row, name, seed, iou):
+        figures = {"foreground_miou": iou, "plain_foreground_miou": iou, "iou": {"": 9, "a": iou}}
+        return {"row": row, "set": name, "seed": seed, "device": "CPU", "jobs": 1, "seconds": 1, **figures}
 
-    entries = [
-        ("tags", "x", 0, 10),
-        ("tags", "x", 1, 20),
-        ("tags", "y", 0, 75),
-        ("masks", "x", 0, 50),
-    ]
-    tables = write_tables({str(one): entry(*one) for one in entries})
+    runs = [("tags", "x", 0, 10), ("tags", "x", 1, 20), ("tags", "y", 0, 75), ("masks", "x", 0, 50)]
+    tables = write_tables([result(*run) for run in runs])
     assert "| wsseg, tags | 15.0 | 75.0 | **45.0** | 1 to 2 |" in tables
     assert "| wsseg, tags and the few masks | 50.0 | – | – | 1 |" in tables
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("row", "package"),
     [("gradcam", "pytorch_grad_cam"), ("patchcore", "anomalib"), ("unet_few", "segmentation_models_pytorch")],

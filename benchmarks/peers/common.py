@@ -45,9 +45,9 @@ class Recipe:
 class TaggedSet:
     """A tagged folder on the device, decoded once: uint8 images (N, 3, side, side) and bool tags (N, C)."""
 
-    def __init__(self, root: Path, background: bool, side: int) -> None:
+    def __init__(self, root: Path, side: int) -> None:
         photo_set = open_dataset({"name": "folder", "root": str(root)})
-        self.classes, self.background, self.side = photo_set.classes, background, side
+        self.classes, self.background, self.side = photo_set.classes, photo_set.background, side
         self.train, self.val = photo_set.split("train"), photo_set.split("val")
         self.images, _ = self._decode(self.train)
         self.val_images, self.val_shapes = self._decode(self.val)

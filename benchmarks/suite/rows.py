@@ -1,158 +1,169 @@
-"""Carry out one task of the suite. Our own rows go through the commands, as a user's would."""
+"""What each row runs. Our own go through the commands, as a user's would."""
 
-from __future__ import annotations
-
-import contextlib
 import csv
-import gc
+import functools
 import json
 import shutil
-import time
-import traceback
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
+from lightning.pytorch import Callback
+from PIL import Image
 
-from benchmarks.suite.settings import PEERS, VOC, Settings, Task
+from benchmarks.suite.settings import ROWS, VOC, SuiteSettings, Task
 from wsseg.cli import suggest, train
 from wsseg.data import PhotoSet, Record, open_dataset
 from wsseg.evaluation.matching import find_files
 
-_KEPT = ("foreground_miou", "miou", "tag_map", "iou", "median_regions", "warnings", "train_seconds")
+Metrics = dict[str, Any]  # as in metrics.json
+
+_MANY_MASKS = 50
+# None of these changes what is learnt or scored.
+_QUICK = (
+    "logger=csv",
+    "trainer.enable_progress_bar=false",
+    f"checkpoint.every_n_steps={10**9}",
+    f"callbacks={{_target_:{__name__}.WithoutOptimizer}}",
+)
 
 
-def run_task(settings: Settings, task: Task) -> dict[str, Any]:
-    """The task's entry in results.json. If it fails, the entry has only `error`: the end of its log."""
-    folder, start = settings.folder_of(task), time.monotonic()
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
-    log = folder / "log.txt"
-    with (
-        log.open("w", encoding="utf-8") as file,
-        contextlib.redirect_stdout(file),
-        contextlib.redirect_stderr(file),
-    ):
-        try:
-            run = _peer if task.base in PEERS else _flipped if task.base == "flipped" else _ours
-            result = run(settings, task, folder)
-        except (Exception, SystemExit) as error:
-            if isinstance(error, SystemExit) and error.code != 1:  # a signal
-                raise
-            if not isinstance(error, SystemExit):
-                traceback.print_exc()
-            result = None
-    gc.collect()
-    torch.cuda.empty_cache()
-    if result is None:
-        return {"error": log.read_text(encoding="utf-8")[-1500:]}
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    return {**result, "seconds": round(time.monotonic() - start, 1), "device": device, "jobs": settings.jobs}
+class WithoutOptimizer(Callback):
+    """No run is resumed, and after fine-tuning AdamW's state is half of the checkpoint."""
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint["optimizer_states"] = []
 
 
-def _open(settings: Settings, task: Task) -> PhotoSet:
-    return open_dataset({"name": _layout(settings, task), "root": str(settings.root_of(task.set))})
+@dataclass(frozen=True)
+class Experiment:
+    """A task, with its set and a folder that is deleted afterwards."""
+
+    settings: SuiteSettings
+    task: Task
+    scratch: Path
+
+    @property
+    def run(self) -> Path:
+        return self.scratch / "run"
+
+    @property
+    def labels(self) -> Path:
+        return self.settings.labels_of(self.task.set)
+
+    @property
+    def data(self) -> dict[str, str]:
+        is_voc = self.task.set == VOC and self.settings.voc
+        return {"name": "voc" if is_voc else "folder", "root": str(self.settings.root_of(self.task.set))}
+
+    @functools.cached_property
+    def images(self) -> PhotoSet:
+        return open_dataset(self.data)
+
+    def few(self) -> list[str]:
+        return [line for line in (self.labels / "few.txt").read_text("utf-8-sig").splitlines() if line]
+
+    def masks_of(self, names: Iterable[str] | None) -> dict[str, Path]:
+        """The mask files of the named training images, or of all."""
+        records = {record.name: record for record in self.images.split("train")}
+        return find_files(self.labels / "masks", [records[name] for name in names or records], ".png")
+
+    def train(self, **data: object) -> Metrics:
+        """wsseg-train, with these keys of `data`."""
+        keys = self.data | data
+        arguments = [f"data={keys.pop('name')}", *(f"data.{key}={value}" for key, value in keys.items())]
+        # Left to itself, a run would cache less when others hold memory, and so train in another order.
+        arguments += ["data.cache=true"] if self.settings.jobs > 1 else []
+        arguments += [*_QUICK, f"out={self.run}", "overwrite=true", f"seed={self.task.seed}"]
+        train.main([*arguments, *self.settings.overrides_of(self.task)])
+        return dict(json.loads((self.run / "metrics.json").read_bytes()))
+
+    def train_with_masks(self, names: Sequence[str]) -> Metrics:
+        for path in self.masks_of(names).values():
+            _copy(path, self.scratch / path.relative_to(self.labels))
+        return self.train(train_masks=self.scratch / "masks") | {"labelled": list(names)}
+
+    def suggest(self, table: str) -> list[str]:
+        """The images in a table of wsseg-suggest, for the latest run."""
+        out = self.scratch / "suggest"
+        suggest.main([f"ckpt={self.run}", f"out={out}", f"count={self.settings.count}"])
+        with (out / table).open(encoding="utf-8-sig", newline="") as file:
+            return [row["image"] for row in csv.DictReader(file)]
 
 
-def _layout(settings: Settings, task: Task) -> str:
-    return "voc" if task.set == VOC and settings.voc else "folder"
+def run_row(experiment: Experiment) -> Metrics:
+    row, labels = experiment.task.base, experiment.labels
+    if ROWS[row].is_peer:
+        return _peer(experiment)
+    match row:
+        case "points" | "boxes":
+            return experiment.train(**{f"train_{row}": labels / f"{row}.csv"})
+        case "masks":
+            return experiment.train_with_masks(experiment.few())
+        case "masks_50":
+            names = dict.fromkeys([*experiment.few(), *_in_random_order(experiment)])
+            return experiment.train_with_masks(list(names)[:_MANY_MASKS])
+        case "all_masks":
+            return experiment.train(train_masks=labels / "masks")
+        case "random":
+            return experiment.train_with_masks(_in_random_order(experiment)[: experiment.settings.count])
+        case "suggested":
+            experiment.train()
+            return experiment.train_with_masks(experiment.suggest("label_next.csv"))
+        case "flipped":
+            return _flipped(experiment)
+    return experiment.train()
 
 
-def _masks(
-    settings: Settings, task: Task, records: Sequence[Record], names: Iterable[str] | None
-) -> dict[str, Path]:
-    """The mask files of the named training images, or of all."""
-    if names is not None:
-        by_name = {record.name: record for record in records}
-        records = [by_name[name] for name in names]
-    return find_files(settings.labels_of(task.set) / "masks", records, ".png")
+def _in_random_order(experiment: Experiment) -> list[str]:
+    """The training images, with the untagged ones last: nobody would outline an image that shows nothing."""
+    records = experiment.images.split("train")
+    shuffled = [
+        records[index] for index in np.random.default_rng(experiment.task.seed).permutation(len(records))
+    ]
+    return [record.name for record in sorted(shuffled, key=lambda record: not record.tags)]
 
 
-def _few(settings: Settings, task: Task) -> list[str]:
-    lines = (settings.labels_of(task.set) / "few.txt").read_text(encoding="utf-8-sig").splitlines()
-    return [line.strip() for line in lines if line.strip()]
+def _flipped(experiment: Experiment) -> Metrics:
+    """Train on a copy of the set with wrong tags, and count those in the first tenth of suggest's list."""
+    images, root = experiment.images, experiment.scratch / "data"
+    records, generator = images.split("train"), np.random.default_rng(experiment.task.seed)
+    flips = _flips(records, len(images.classes), experiment.settings.flipped, generator)
+    rows = [("image", "tags", "split")]
+    for split in ("train", "val"):
+        for index, record in enumerate(images.split(split)):
+            path: Path = record.path  # type: ignore[attr-defined]
+            name = f"{split}_{index}{path.suffix}"
+            _copy(path, root / name)
+            tags = flips.get(index, record.tags) if split == "train" else record.tags
+            rows.append((name, ";".join(images.classes[tag] for tag in tags), split))
+            if split == "val" and (mask := record.read_mask()) is not None:
+                (root / "masks").mkdir(exist_ok=True)
+                Image.fromarray(mask.numpy()).save(root / "masks" / f"{split}_{index}.png")
+    with (root / "tags.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(rows)
+    (root / "classes.txt").write_text("\n".join(images.classes), encoding="utf-8")
+
+    metrics = experiment.train(name="folder", root=root, background=str(images.background).lower())
+    first = experiment.suggest("doubtful_tags.csv")[: max(1, len(records) // 10)]
+    found = {rows[1 + index][0] for index in flips}.intersection(first)
+    return metrics | {"flips": len(flips), "flips_found": 100 * len(found) / len(flips)}
 
 
-def _train(settings: Settings, task: Task, folder: Path, *arguments: str) -> dict[str, Any]:
-    background = ["data.background=false"] if task.set in settings.no_background else []
-    fixed = [f"out={folder / 'run'}", f"seed={task.seed}", "logger=csv", "trainer.enable_progress_bar=false"]
-    train.main([*fixed, *background, *arguments, *settings.overrides_of(task)])
-    return dict(json.loads((folder / "run/metrics.json").read_bytes()))
-
-
-def _suggest(run: Path, out: Path, table: str, *arguments: str) -> list[str]:
-    suggest.main([f"ckpt={run}", f"out={out}", *arguments])
-    with (out / table).open(encoding="utf-8-sig", newline="") as file:
-        return [row["image"] for row in csv.DictReader(file)]
-
-
-def _ours(settings: Settings, task: Task, folder: Path) -> dict[str, Any]:
-    labels, extra = settings.labels_of(task.set), {}
-    arguments = [f"data={_layout(settings, task)}", f"data.root={settings.root_of(task.set)}"]
-    if task.base in ("points", "boxes"):
-        arguments.append(f"data.train_{task.base}={labels / f'{task.base}.csv'}")
-    elif task.base == "all_masks":
-        arguments.append(f"data.train_masks={labels / 'masks'}")
-    elif task.base != "tags":
-        records = _open(settings, task).split("train")
-        extra["labelled"] = _images_to_label(settings, task, folder, records)
-        for path in _masks(settings, task, records, extra["labelled"]).values():
-            _copy(path, folder / path.relative_to(labels))
-        arguments.append(f"data.train_masks={folder / 'masks'}")
-    metrics = _train(settings, task, folder, *arguments)
-    if task.base != "tags":
-        shutil.rmtree(folder / "run/checkpoints")
-    return {
-        **{key: metrics.get(key) for key in _KEPT},
-        **extra,
-        "background": task.set not in settings.no_background,
-    }
-
-
-def _images_to_label(settings: Settings, task: Task, folder: Path, records: Sequence[Record]) -> list[str]:
-    if adviser := task.adviser(settings):
-        run = settings.folder_of(adviser) / "run"
-        return _suggest(run, folder / "suggest", "label_next.csv", f"count={settings.count}")
-    if task.base == "random":  # nobody would outline an image that shows nothing
-        tagged = [record.name for record in records if record.tags]
-        return [str(name) for name in np.random.default_rng(task.seed).permutation(tagged)[: settings.count]]
-    return _few(settings, task)
-
-
-def _flipped(settings: Settings, task: Task, folder: Path) -> dict[str, Any]:
-    """Train on a copy in which some images lose a tag, and as many gain one. See where suggest lists them."""
-    photo_set, generator = _open(settings, task), np.random.default_rng(task.seed)
-    records, classes = photo_set.split("train"), photo_set.classes
-    names = [f"{index}{record.path.suffix}" for index, record in enumerate(records)]  # type: ignore[attr-defined]
-    tags = [set(record.tags) for record in records]
-    flips: dict[str, str] = {}
+def _flips(
+    records: Sequence[Record], num_classes: int, share: float, generator: np.random.Generator
+) -> dict[int, list[int]]:
+    """By index, the wrong tags of some images. In turn, one loses a tag and the next gains one."""
+    flips: dict[int, list[int]] = {}
     for index in generator.permutation(len(records)).tolist():
-        if len(flips) >= max(1, round(settings.flipped * len(records))):
+        tags = set(records[index].tags)
+        if choices := sorted(set(range(num_classes)) - tags if len(flips) % 2 else tags):
+            flips[index] = sorted(tags ^ {int(generator.choice(choices))})
+        if len(flips) >= max(1, round(share * len(records))):
             break
-        kind = ("removed", "added")[len(flips) % 2]
-        if choices := sorted(tags[index] if kind == "removed" else set(range(len(classes))) - tags[index]):
-            tags[index] ^= {int(generator.choice(choices))}
-            flips[names[index]] = kind
-    for record, name in zip(records, names, strict=True):
-        _copy(record.path, folder / "data" / name)  # type: ignore[attr-defined]
-    with (folder / "data/tags.csv").open("w", encoding="utf-8", newline="") as file:
-        rows = (
-            [name, ";".join(classes[tag] for tag in sorted(own)), "train"]
-            for name, own in zip(names, tags, strict=True)
-        )
-        csv.writer(file).writerows([["image", "tags", "split"], *rows])
-    _train(settings, task, folder, "data=folder", f"data.root={folder / 'data'}")
-    first = _suggest(folder / "run", folder / "suggest", "doubtful_tags.csv")[: max(1, len(records) // 10)]
-    for used in ("data", "run/checkpoints"):
-        shutil.rmtree(folder / used)
-    found = [flips[name] for name in first if name in flips]
-    return {
-        "flips": len(flips),
-        "flips_found": 100 * len(found) / len(flips),
-        "found_by_kind": {kind: found.count(kind) for kind in ("removed", "added")},
-    }
+    return flips
 
 
 def _copy(source: Path, target: Path) -> None:
@@ -160,18 +171,16 @@ def _copy(source: Path, target: Path) -> None:
     shutil.copyfile(source, target)
 
 
-def _peer(settings: Settings, task: Task, folder: Path) -> dict[str, Any]:
+def _peer(experiment: Experiment) -> Metrics:
     from benchmarks.peers import classifier, common, unet
 
+    settings, row = experiment.settings, experiment.task.base
     recipe = common.Recipe(
         settings.peer_encoder, settings.peer_weights, settings.peer_side, settings.peer_steps
     )
-    data = common.open_set(settings.root_of(task.set), task.set not in settings.no_background, recipe.side)
-    if task.base == "patchcore" and data.tags.any(dim=1).all():
+    data = common.open_set(settings.root_of(experiment.task.set), recipe.side)
+    if row == "patchcore" and data.tags.any(dim=1).all():
         return {"foreground_miou": None}
-    masks = {}
-    if settings.labels_of(task.set).is_dir():
-        masks = _masks(settings, task, data.train, None if task.base == "unet_all" else _few(settings, task))
-    peer = {"gradcam": classifier.grad_cam, "patchcore": classifier.patchcore}.get(task.base, unet.unet)
-    metrics = peer(data, recipe, task.seed, masks)
-    return {key: metrics[key] for key in (*_KEPT, "threshold") if metrics.get(key) is not None}
+    masks = experiment.masks_of(None if row == "unet_all" else experiment.few())
+    peer = {"gradcam": classifier.grad_cam, "patchcore": classifier.patchcore}.get(row, unet.unet)
+    return peer(data, recipe, experiment.task.seed, masks)

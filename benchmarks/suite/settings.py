@@ -1,53 +1,95 @@
-"""The suite's keys, and the tasks that they ask for."""
-
-from __future__ import annotations
+"""The suite's rows and keys, and the tasks that they ask for."""
 
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
-# Each row's title, in the order of the tables.
+from wsseg.config.command import CommandSettings
+from wsseg.config.fields import Count, Fraction, Positive, PositiveCount
+
+
+class Row(NamedTuple):
+    title: str
+    needs: str | None = None  # a file among the set's training labels
+    is_peer: bool = False
+
+
+# In the order of the tables.
 ROWS = {
-    "tags": "wsseg, tags",
-    "gradcam": "Grad-CAM, tags",
-    "patchcore": "PatchCore, tags",
-    "points": "wsseg, tags and the few images' clicks",
-    "boxes": "wsseg, tags and the few images' boxes",
-    "masks": "wsseg, tags and the few masks",
-    "unet_few": "U-Net, the few masks",
-    "all_masks": "wsseg, all masks",
-    "unet_all": "U-Net, all masks",
-    "random": "wsseg, tags and masks of random tagged images",
-    "suggested": "wsseg, tags and masks of suggested images",
-    "flipped": "wsseg-suggest on flipped tags",
+    "tags": Row("wsseg, tags"),
+    "gradcam": Row("Grad-CAM, tags", "few.txt", is_peer=True),
+    "patchcore": Row("PatchCore, tags", "few.txt", is_peer=True),
+    "points": Row("wsseg, tags and the few images' clicks", "points.csv"),
+    "boxes": Row("wsseg, tags and the few images' boxes", "boxes.csv"),
+    "masks": Row("wsseg, tags and the few masks", "few.txt"),
+    "unet_few": Row("U-Net, the few masks", "few.txt", is_peer=True),
+    "masks_50": Row("wsseg, tags and 50 masks", "few.txt"),
+    "all_masks": Row("wsseg, all masks", "masks"),
+    "unet_all": Row("U-Net, all masks", "masks", is_peer=True),
+    "random": Row("wsseg, tags and masks of random tagged images", "masks"),
+    "suggested": Row("wsseg, tags and masks of suggested images", "masks"),
+    "flipped": Row("wsseg, partly wrong tags"),
 }
-PEERS = ("gradcam", "patchcore", "unet_few", "unet_all")
+# Each changes one thing.
+ABLATIONS = {
+    "no_switch": "method.switch_start=null",
+    "no_kl": "method.kl_weight=0",
+    "no_tuning": "method.backbone_lr=0",
+    "no_student": "method.teach_start=null",
+}
 VOC = "voc"
+GLAS = ("glas", "glas-dev")
+# OEEM's protocol: a crop of 112 pixels is seen at 224, and a whole image in windows of that size.
+_GLAS_PROTOCOL = "data.crop_size=224 data.tile=112"
 
 
-@dataclass
-class Settings:
-    root: str = "???"  # a folder of tagged folders, each with masks for its val images
-    labels: str | None = None  # <set>/{few.txt,points.csv,boxes.csv,masks/}; null: <root>/train-labels
-    voc: str | None = None  # a VOC folder: one more set, "voc", for the rows tags and flipped
-    sets: list[str] | None = None  # null: all
-    no_background: list[str] = field(default_factory=list)  # the sets that get data.background=false
-    rows: list[str] | None = None  # null: all, and each variant. <row>+<variant> joins the two.
-    variants: dict[str, str] = field(default_factory=dict)  # variants.<name>="<wsseg-train overrides>"
-    overrides: str = ""  # for every run of wsseg-train
-    seeds: list[int] = field(default_factory=lambda: [0])
-    count: int = 10  # masks in the rows random and suggested
-    flipped: float = 0.05  # the share of training images that get one wrong tag in the row flipped
+@dataclass(frozen=True, kw_only=True)
+class SuiteSettings(CommandSettings):
+    inputs: ClassVar = ("root", "labels", "voc", "out")
+
+    root: str
+    """A folder of tagged folders, each with masks for its val images."""
+    labels: str | None = None
+    """Has <set>/{masks/,few.txt,points.csv,boxes.csv}. null: <root>/train-labels."""
+    voc: str | None = None
+    """A VOC folder, as one more set named voc."""
+    sets: tuple[str, ...] | None = None
+    """null: all."""
+    rows: tuple[str, ...] | None = None
+    """Each is <row> or <row>+<variant>. null: all rows, the ablations of masks, and your variants."""
+    variants: dict[str, str] | None = None
+    """Each as variants.<name>="<arguments of wsseg-train>"."""
+    overrides: str = ""
+    """Arguments for every run of wsseg-train."""
+    seeds: tuple[Count, ...] = (0,)
+    """A row's figure is their mean."""
+    count: PositiveCount = 10
+    """Masks in the rows random and suggested."""
+    flipped: Fraction = 0.1
+    """The share of training images that get one wrong tag in the row flipped."""
     peer_encoder: str = "resnet50"
-    peer_weights: str | None = "timm/resnet50.a1_in1k"  # a hub name, a file or a folder
-    peer_side: int = 320
-    peer_steps: int = 300
-    jobs: int = 1  # tasks at once, each in a process that is used again; 1 runs them in this one
-    seconds: float | None = None  # start no task after so long
-    out: str = "outputs/suite"  # results.json and tables.md; what it holds is not run again
-    runs: str | None = None  # for the runs' folders and logs; null: <out>/runs
-    redo: bool = False  # run the chosen rows again
+    """The peers' CNN."""
+    peer_weights: str | None = "timm/resnet50.a1_in1k"
+    """Its weights: a hub name, a file or a folder."""
+    peer_side: PositiveCount = 320
+    """The side at which it sees images."""
+    peer_steps: PositiveCount = 300
+    """Batches of 16."""
+    jobs: PositiveCount = 1
+    """Tasks at once, each in a process that is used again. 1 runs them in this process."""
+    seconds: Positive | None = None
+    """Start no task after so long."""
+    out: str = "outputs/suite"
+    """Gets tables.md and <row>/<set>/<seed>/. A result that is there is not made again."""
+    keep_runs: bool = False
+    """Keep each run's checkpoint and report, in run/ beside its result."""
+    redo: bool = False
+    """Run the chosen rows again."""
+
+    @property
+    def all_variants(self) -> dict[str, str]:
+        return ABLATIONS | (self.variants or {})
 
     def root_of(self, name: str) -> Path:
         return Path(self.voc) if name == VOC and self.voc else Path(self.root, name)
@@ -55,20 +97,16 @@ class Settings:
     def labels_of(self, name: str) -> Path:
         return Path(self.labels or Path(self.root, "train-labels"), name)
 
-    def folder_of(self, task: Task) -> Path:
-        return Path(self.runs or Path(self.out, "runs"), task.key).absolute()
+    def overrides_of(self, task: "Task") -> list[str]:
+        variant = self.all_variants[task.variant] if task.variant else ""
+        return shlex.split(f"{_GLAS_PROTOCOL if task.set in GLAS else ''} {self.overrides} {variant}")
 
-    def overrides_of(self, task: Task) -> list[str]:
-        variant = self.variants[task.variant] if task.variant else ""
-        return shlex.split(f"{self.overrides} {variant}")
-
-    def recipe_of(self, task: Task) -> list[str]:
+    def recipe_of(self, task: "Task") -> list[str]:
         """What a kept result must have been made with."""
-        keys = {"flipped": ["flipped"], "random": ["count"], "suggested": ["count"]}.get(task.base, [])
-        keys += ["peer_encoder", "peer_side", "peer_steps"] if task.base in PEERS else []
-        recipe = [] if task.base in PEERS else self.overrides_of(task)
-        recipe += ["data.background=false"] if task.set in self.no_background else []
-        return recipe + [f"{key}={getattr(self, key)}" for key in keys]
+        if ROWS[task.base].is_peer:
+            return [f"{key}={value}" for key, value in self.as_dict().items() if key.startswith("peer_")]
+        own = {"flipped": ["flipped"], "random": ["count"], "suggested": ["count"]}.get(task.base, [])
+        return self.overrides_of(task) + [f"{key}={getattr(self, key)}" for key in own]
 
 
 class Task(NamedTuple):
@@ -88,41 +126,44 @@ class Task(NamedTuple):
     def variant(self) -> str:
         return self.row.partition("+")[2]
 
-    def adviser(self, settings: Settings) -> Task | None:
-        """The run whose model suggests this one's images. All seeds ask the first seed's."""
-        if self.base != "suggested":
-            return None
-        return Task(self.row.replace("suggested", "tags", 1), self.set, settings.seeds[0])
+
+def choose_tasks(settings: SuiteSettings) -> list[Task]:
+    """Row by row, each on the sets that have the labels which it needs."""
+    names = _chosen_sets(settings)
+    tasks = [
+        Task(row, name, seed) for row in _chosen_rows(settings) for seed in settings.seeds for name in names
+    ]
+
+    def has_labels(task: Task) -> bool:
+        needs = ROWS[task.base].needs
+        return needs is None or (settings.labels_of(task.set) / needs).exists()
+
+    return list(filter(has_labels, dict.fromkeys(tasks)))
 
 
-def choose_tasks(settings: Settings) -> list[Task]:
-    """In the order of `rows`, with the rows that need labels only on the sets that have them."""
+def _chosen_sets(settings: SuiteSettings) -> list[str]:
     folders = (path for path in Path(settings.root).iterdir() if path.is_dir() and path.name[0] != ".")
     names = sorted(path.name for path in folders if path.resolve() != settings.labels_of("").resolve())
     names += [VOC] if settings.voc else []
-    for name in (*(settings.sets or ()), *settings.no_background):
+    for name in settings.sets or ():
         if name not in names:
             raise ValueError(f"There is no set {name!r} in {settings.root}. Choose from {', '.join(names)}.")
-    rows = [*ROWS, *settings.variants] if settings.rows is None else settings.rows
-    rows = [f"tags+{row}" if row in settings.variants and row not in ROWS else row for row in rows]
-    tasks = [
-        Task(row, name, seed) for row in rows for seed in settings.seeds for name in settings.sets or names
-    ]
-    for task in tasks:
-        if task.base not in ROWS or (
-            task.variant and (task.variant not in settings.variants or task.base in PEERS)
-        ):
+    return list(settings.sets or names)
+
+
+def _chosen_rows(settings: SuiteSettings) -> list[str]:
+    variants = settings.all_variants
+    for name in variants:
+        if not name.replace("-", "_").isidentifier():  # It becomes a folder's name.
+            raise ValueError(f"A variant's name takes letters, digits, _ and -, but is {name!r}.")
+    everything = [*ROWS, *(f"masks+{name}" for name in ABLATIONS), *(settings.variants or ())]
+    rows = everything if settings.rows is None else settings.rows
+    rows = [f"tags+{row}" if row in variants and row not in ROWS else row for row in rows]
+    for row in rows:
+        base, plus, variant = row.partition("+")
+        if base not in ROWS or (plus and (variant not in variants or ROWS[base].is_peer)):
             raise ValueError(
-                f"There is no row {task.row!r}. Choose from {', '.join([*ROWS, *settings.variants])}."
+                f"There is no row {row!r}. Choose from {', '.join(ROWS)}. "
+                f"A row of wsseg may be followed by +{', +'.join(variants)}."
             )
-
-    def applies(task: Task) -> bool:
-        if task.base in ("tags", "flipped"):
-            return True
-        if task.set == VOC and settings.voc:
-            return False
-        if task.base == "patchcore":
-            return task.set not in settings.no_background
-        return task.base == "gradcam" or settings.labels_of(task.set).is_dir()
-
-    return list(filter(applies, dict.fromkeys(tasks)))
+    return rows

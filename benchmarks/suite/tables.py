@@ -1,78 +1,75 @@
-"""The manual's tables, from the entries of results.json."""
+"""The manual's tables, from the tasks' results."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
-from benchmarks.suite.settings import ROWS, VOC, Task
+from benchmarks.suite.settings import GLAS, ROWS, VOC, Task
 
-Entry = Mapping[str, Any]
+RESULT = "result.json"
+
+Result = dict[str, Any]
+_Figures = dict[str, dict[int, float]]  # of one row, by set and seed
+
+_APART = (*GLAS, VOC)  # These have protocols of their own, and stay out of the mean.
 
 
-def write_tables(results: Mapping[str, Entry]) -> str:
-    entries = sorted(results.values(), key=lambda entry: list(ROWS).index(_task(entry).base))
-    machines = sorted({f"{entry['device']}, {entry['jobs']} at once" for entry in entries})
-    tables = {
-        "Foreground mIoU on val": _by_set(entries, lambda entry: entry.get("foreground_miou"), mean=True),
-        "mIoU with the background": _by_set(
-            entries, lambda entry: entry["set"] == VOC and entry.get("miou") or None
+def write_tables(results: Sequence[Result]) -> str:
+    results = sorted(results, key=lambda result: (list(ROWS).index(_task(result).base), result["row"]))
+    machines = sorted({f"{result['device']}, {result['jobs']} at once" for result in results})
+    figures: dict[str, Callable[[Result], float | None]] = {
+        "Foreground mIoU on val": lambda result: result["foreground_miou"],
+        "The same with the rule for `present` fitted on all of val's tags": _plain_of_ours,
+        "mIoU with the background": lambda result: result.get("miou") if result["set"] == VOC else None,
+        "The worst class's IoU": _worst_iou,
+        "Percent of the wrong tags in the first tenth of doubtful_tags.csv": lambda one: one.get(
+            "flips_found"
         ),
-        "The worst class's IoU": _by_set(
-            entries, lambda entry: min(_class_ious(entry).values(), default=None)
-        ),
-        "Median regions in a mask": _by_set(entries, _regions("predicted"), truth=_regions("true")),
-        "Percent of the flipped tags in the first tenth of doubtful_tags.csv": _by_set(
-            entries, lambda entry: entry.get("flips_found")
-        ),
-        f"Seconds ({'; '.join(machines)})": _by_set(entries, lambda entry: entry["seconds"]),
+        f"Seconds ({'; '.join(machines)})": lambda result: result["seconds"],
     }
-    return "\n".join(f"### {title}\n\n{_markdown(lines)}\n" for title, lines in tables.items() if lines[1:])
+    tables = {title: _by_row(results, figure) for title, figure in figures.items()}
+    return "\n".join(f"### {title}\n\n{_markdown(rows)}\n" for title, rows in tables.items() if rows)
 
 
-def _task(entry: Entry) -> Task:
-    return Task(entry["row"], entry["set"], entry["seed"])
+def _task(result: Result) -> Task:
+    return Task(result["row"], result["set"], result["seed"])
 
 
-def _title(entry: Entry) -> str:
-    task = _task(entry)
-    return ROWS[task.base] + (f", `{task.variant}`" if task.variant else "")
+def _plain_of_ours(result: Result) -> float | None:
+    return None if ROWS[_task(result).base].is_peer else result["plain_foreground_miou"]
 
 
-def _class_ious(entry: Entry) -> dict[str, float]:
-    return {name: iou for name, iou in list((entry.get("iou") or {}).items())[1:] if iou is not None}
+def _worst_iou(result: Result) -> float | None:
+    _background, *ious = result.get("iou", {"": None}).values()
+    return min((iou for iou in ious if iou is not None), default=None)
 
 
-def _regions(kind: str) -> Callable[[Entry], float | None]:
-    return lambda entry: (entry.get("median_regions") or {}).get(kind)
+def _by_row(results: Sequence[Result], figure: Callable[[Result], float | None]) -> dict[str, _Figures]:
+    rows: dict[str, _Figures] = {}
+    for result in results:
+        if (value := figure(result)) is not None:
+            task = _task(result)
+            title = ROWS[task.base].title + (f", `{task.variant}`" if task.variant else "")
+            rows.setdefault(title, {}).setdefault(task.set, {})[task.seed] = value
+    return rows
 
 
-def _by_set(
-    entries: Sequence[Entry],
-    value: Callable[[Entry], float | None],
-    mean: bool = False,
-    truth: Callable[[Entry], float | None] | None = None,
-) -> list[list[str]]:
-    """A line for each row, with each set's mean over the seeds. A row's mean needs every set but VOC."""
-    cells: dict[str, dict[str, list[float]]] = {}
-    for entry in entries:
-        if truth and (true_value := truth(entry)) is not None:
-            cells.setdefault("The true masks", {})[entry["set"]] = [true_value]
-        if (found := value(entry)) is not None:
-            cells.setdefault(_title(entry), {}).setdefault(entry["set"], []).append(found)
-    sets = sorted({name for row in cells.values() for name in row}, key=lambda name: (name == VOC, name))
-    averaged = [name for name in sets if name != VOC]
-    lines = [["Trained on", *(f"`{name}`" for name in sets), *["Mean"] * mean, "Seeds"]]
-    for title, row in cells.items():
-        line = [title, *(f"{fmean(row[name]):.1f}" if name in row else "–" for name in sets)]
-        if mean:
-            whole = averaged and all(name in row for name in averaged)
-            line.append(f"**{fmean(fmean(row[name]) for name in averaged):.1f}**" if whole else "–")
-        lines.append([*line, " to ".join(map(str, sorted({len(values) for values in row.values()})))])
-    return lines
-
-
-def _markdown(lines: list[list[str]]) -> str:
-    rows = ["| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines]
-    return "\n".join([rows[0], "|---" * len(lines[0]) + "|", *rows[1:]])
+def _markdown(rows: dict[str, _Figures]) -> str:
+    """Each set's mean over its seeds, and the mean of those where the row has every set."""
+    names = {name for row in rows.values() for name in row}
+    averaged, apart = sorted(names.difference(_APART)), sorted(names.intersection(_APART))
+    lines = [
+        ["Trained on", *(f"`{name}`" for name in averaged), "Mean", *(f"`{name}`" for name in apart), "Seeds"]
+    ]
+    for title, row in rows.items():
+        means = {name: fmean(by_seed.values()) for name, by_seed in row.items()}
+        cells = {name: f"{means[name]:.1f}" if name in means else "–" for name in names}
+        is_whole = averaged and means.keys() >= set(averaged)
+        mean = f"**{fmean(means[name] for name in averaged):.1f}**" if is_whole else "–"
+        counts = [len(by_seed) for by_seed in row.values()]
+        seeds = " to ".join(map(str, sorted({min(counts), max(counts)})))
+        lines.append(
+            [title, *(cells[name] for name in averaged), mean, *(cells[name] for name in apart), seeds]
+        )
+    header, *body = ("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
+    return "\n".join([header, "|---" * len(lines[0]) + "|", *body])
