@@ -127,6 +127,7 @@ def test_masks_that_predictions_json_does_not_list_are_refused(voc, ckpt, capsys
         )
 
 
+@pytest.mark.slow
 def test_the_runs_own_split_is_scored_also_for_a_baseline(ckpt):
     data = {"name": "folder", "root": str(write_folder(Path("images"), masks=(), split_column=False))}
     held_out = open_dataset({**data, "val_fraction": 0.5})
@@ -137,6 +138,7 @@ def test_the_runs_own_split_is_scored_also_for_a_baseline(ckpt):
     assert metrics["baseline"]["tag_map"] == metrics["tag_map"]
 
 
+@pytest.mark.slow
 def test_typed_settings_replace_the_checkpoints(ckpt):
     arguments = (f"ckpt={ckpt}", "localization=[]", "split=train", "data.num_train=2")
     plain = metrics_of(*arguments)
@@ -167,6 +169,7 @@ def test_a_folder_with_tags_alone_gets_tag_scores_and_pictures(ckpt, capsys):
     assert "no true masks" in error_of(capsys, "predictions=photos", "overwrite=true", *data)
 
 
+@pytest.mark.slow
 def test_deep_images_are_read_with_the_checkpoints_range(ckpt):
     for folder, gain, kind in (("plain", 1, np.uint8), ("deep", 16, np.uint16)):
         for number, record in enumerate(PHOTOS.split("val")):
@@ -206,6 +209,7 @@ def test_coco_gets_the_scores_of_the_same_photos_in_a_folder(ckpt):
     assert folder["corloc_true_tags"] is None
 
 
+@pytest.mark.slow
 def test_predicted_masks_get_the_checkpoints_score(voc, ckpt):
     predict.main([f"ckpt={ckpt}", f"input={voc / 'JPEGImages'}", "out=predicted", "device=cpu"])
     from_files = metrics_of("predictions=predicted", "data=voc", f"data.root={voc}")
@@ -223,6 +227,7 @@ def test_another_tools_masks_in_any_encoding(voc, mode):
     assert metrics_of("predictions=theirs", "data=voc", f"data.root={voc}")["miou"] == 100
 
 
+@pytest.mark.slow
 def test_masks_are_read_in_the_class_order_of_their_predictions_json(voc, capsys):
     for number, record in enumerate(PHOTOS.split("val")):
         write_mask(f"theirs/masks/{number}.png", np.array([0, 3, 2, 1])[record.read_mask().numpy()])

@@ -56,6 +56,7 @@ def test_false_masks_go_and_true_ones_stay(finished):
 @pytest.mark.parametrize(
     "settings", [{}, {"background": False}, {"min_region": 0.2}, {"miss_cost": 50}, {"tile": 32}]
 )
+@pytest.mark.slow
 def test_the_saved_model_gets_the_runs_scores(settings):
     model = colour_reader(**settings)
     presence, scores = calibrate_and_score(model, TRAIN, VAL)

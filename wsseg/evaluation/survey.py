@@ -88,7 +88,8 @@ def _run(
             else:
                 features = store.encode(images / 255)
             logits, _ = network.decode(features, images / 255)
-        maps = F.adaptive_avg_pool2d(logits.float().sigmoid(), features.deep.shape[2:])
+        _, _, height, width = features.deep.shape
+        maps = F.adaptive_avg_pool2d(logits.float().sigmoid(), (height, width))
         yield from zip(indices, features.deep.float().flatten(2), maps.flatten(2), strict=True)
 
 
