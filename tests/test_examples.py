@@ -4,6 +4,8 @@ import re
 import shutil
 from pathlib import Path
 
+import pytest
+
 from tests.test_install import REPOSITORY, installed, run  # noqa: F401
 
 EXAMPLES = sorted((REPOSITORY / "examples").glob("*.py"))
@@ -23,9 +25,9 @@ def test_each_example_is_short():
     assert all(len(path.read_text().splitlines()) < 100 for path in EXAMPLES)
 
 
-def test_the_examples_run_against_the_wheel(installed, monkeypatch):  # noqa: F811
+@pytest.mark.slow
+def test_the_examples_run_against_the_wheel(installed):  # noqa: F811
     scripts, package = installed
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
     printed = run(scripts / "python", "-c", RUN_ALL, *(shutil.copy(path, ".") for path in EXAMPLES))
 
