@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_args
 
 from wsseg.cli.command import Command, Job, import_quickly
+from wsseg.cli.parts import build_part
 from wsseg.cli.stored_data import data_to_read
 from wsseg.config.command import CheckpointKeys, DeviceKeys, OutputKeys, Values, section
 from wsseg.config.data import DATA_SETTINGS
 from wsseg.config.fields import Range
 from wsseg.config.inference import InferenceSettings
+from wsseg.config.method import RefinerName, SeedsName, Target
 from wsseg.progress import say
 from wsseg.training.run.folder import is_first_rank
 
@@ -31,6 +33,7 @@ examples:
   wsseg-evaluate ckpt=outputs/run scales=[0.75,1,1.5] flip=true refine=true
   wsseg-evaluate ckpt=outputs/run baseline=outputs/earlier_run
   wsseg-evaluate ckpt=outputs/run split=train true_tags=true
+  wsseg-evaluate ckpt=outputs/run split=train true_tags=true stages=true data.masks=train_masks
   wsseg-evaluate ckpt=outputs/run split=train localization=[corloc]
   wsseg-evaluate ckpt=outputs/run data=folder data.root=other_images split=all
   wsseg-evaluate predictions=their_masks data=voc data.root=VOCdevkit
@@ -57,6 +60,12 @@ class EvaluateSettings(DeviceKeys, OutputKeys, CheckpointKeys):
     """Or `train`, `test` or `all`."""
     true_tags: bool = False
     """Limit each image's mask to its true tags. With `split=train`, that scores the pseudo-labels."""
+    stages: bool = False
+    """With those two, also score the seeds and each refiner, which are fitted again for it."""
+    seeds: SeedsName | Target | None = None
+    """For `stages`, in place of the run's `method.seeds`. A part of your own must be named again."""
+    refiners: tuple[RefinerName | Target, ...] | None = None
+    """The same for `method.refiners`."""
     localization: tuple[Localization, ...] = get_args(Localization)
     """The localization scores to compute where the split has boxes or masks. `max_box_acc` is slow."""
     trust: bool = True
@@ -75,6 +84,10 @@ class EvaluateSettings(DeviceKeys, OutputKeys, CheckpointKeys):
             raise ValueError(
                 f"'{model_keys[0]}' is a setting of a model, and has no effect with predictions=."
             )
+        if self.stages and not (self.true_tags and self.split == "train"):
+            raise ValueError("stages=true scores pseudo-labels, so it needs split=train true_tags=true.")
+        if not self.stages and (self.seeds, self.refiners) != (None, None):
+            raise ValueError("seeds= and refiners= have no effect without stages=true.")
 
 
 def _run(job: Job[EvaluateSettings]) -> None:
@@ -130,12 +143,23 @@ def open_model_and_data(
 
 def _score_checkpoint(job: Job[EvaluateSettings], data: Values) -> Scores:
     from wsseg.data import sampled_pixel_warnings
+    from wsseg.evaluation.scores import Stage
 
     settings = job.settings
     checkpoint, predictor, dataset = open_model_and_data(job.config, data)
     _warn_of_faults(dataset)
     records = _records(dataset, settings.split)
+    stages = None
+    if settings.stages and is_first_rank():
+        from wsseg.training.stages import stages_of_run  # It needs Lightning, which is slow to import.
+
+        def part(key: str) -> Any:
+            return build_part(job.config, key) or job.config.get(key)
+
+        stages = stages_of_run(checkpoint, dataset, data, predictor.device, part)
     scores = _score_model(settings, checkpoint, predictor, dataset, records, settings.localization)
+    if stages is not None:
+        scores.stages = [*stages, Stage("trained network", scores.tally.confusion)]
     scores.protocol["ckpt"] = settings.ckpt
     scores.notes += sampled_pixel_warnings(dataset, records)
     if scores.target_iou is not None:

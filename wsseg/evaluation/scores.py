@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,12 +21,24 @@ from wsseg.evaluation.localizing import Localization
 from wsseg.evaluation.summary import summarise
 from wsseg.evaluation.tally import Tally
 from wsseg.evaluation.verdicts import TARGET_IOU, TagFacts, judge
-from wsseg.metrics.counts import mean_of_defined
+from wsseg.metrics.counts import Counts, mean_of_defined
 from wsseg.metrics.intervals import estimate_from_pixels
 from wsseg.metrics.segmentation import iou_per_class
 from wsseg.metrics.tags import count_tags, empty_tag_histogram, tag_average_precision
 
 _PATH = re.compile(r"(?<![\w.])(/|[A-Z]:\\)\S+")  # an absolute one, in a sentence
+
+
+class Stage(NamedTuple):
+    """The pseudo-labels as one part of the method leaves them."""
+
+    name: str
+    confusion: Counts  # (C + 1, C + 1)
+
+    def as_dict(self, classes: Sequence[str]) -> dict[str, Any]:
+        iou = iou_per_class(self.confusion * self.confusion[1:].any())[1:]
+        mean = _named(["foreground_miou"], [mean_of_defined(iou)])
+        return {"name": self.name, **mean, "iou": _named(classes, iou)}
 
 
 @dataclass(eq=False)
@@ -44,6 +56,7 @@ class Scores:
     target_iou: float | None = TARGET_IOU  # None: give no verdicts
     baseline: dict[str, Any] | None = None  # from `compare`
     calibration: dict[str, Any] | None = None  # what fitting the rules changed, at the end of a run
+    stages: list[Stage] | None = None
     notes: list[str] = field(default_factory=list)  # warnings that the counts do not show
 
     def as_dict(self) -> dict[str, Any]:
@@ -71,6 +84,7 @@ class Scores:
             "corloc_true_tags_per_class": _named(classes, self.localization.corloc),
             "decisions": self.decisions and self.decisions.as_dict(),
             "calibration": self.calibration,
+            "stages": self.stages and [stage.as_dict(classes) for stage in self.stages],
             "trust": self.verdicts(),
             "baseline": without_absolute_paths(self.baseline),
             "protocol": {

@@ -33,6 +33,9 @@ def summarise(metrics: Metrics) -> str:
         lines = [f"Scores on {protocol['split']} ({counts}{', true tags' * protocol['true_tags']}):"]
         lines += _aligned([[title, f"{score:.2f}", note] for title, score, note in headlines(metrics)])
         lines += _class_lines(metrics)
+    if metrics["stages"] and metrics["foreground_miou"] is not None:
+        rows = [[stage["name"], f"{stage['foreground_miou']:.2f}"] for stage in metrics["stages"]]
+        lines += _aligned([["After", "Foreground mIoU"], *rows])
     if metrics["baseline"]:
         lines.append(f"  {comparison(metrics['baseline'])}")
     lines += [f"  Warning: {warning}" for warning in (*metrics["warnings"], *tag_warnings(metrics))]
