@@ -55,6 +55,14 @@ def test_our_rows_run_through_the_commands(root):
     assert (kept / "per_image.csv").exists() and not list(Path("suite").rglob("*.ckpt"))
 
 
+@pytest.mark.slow
+def test_stages_are_scored_with_no_training(root):
+    results = results_of(root, TINY, "rows=[stages_masks]")
+    assert [stage["name"] for stage in results["stages_masks/toy/0"]["stages"]] == ["seeds", "walk", "colour"]
+    assert "Trained" not in Path("suite/stages_masks/toy/0/log.txt").read_text("utf-8")
+    assert "| tags and the few masks: 3. colour |" in Path("suite/tables.md").read_text("utf-8")
+
+
 def test_more_masks_are_the_few_and_then_seeded_tagged_images(root, monkeypatch):
     def train(experiment, train_masks):
         assert len(list(train_masks.rglob("*.png"))) == 8
@@ -124,11 +132,22 @@ def test_tables_average_seeds_then_sets():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("row", "package"),
-    [("gradcam", "pytorch_grad_cam"), ("patchcore", "anomalib"), ("unet_few", "segmentation_models_pytorch")],
+    [
+        ("gradcam", "pytorch_grad_cam"),
+        ("patchcore", "anomalib"),
+        ("unet_few", "segmentation_models_pytorch"),
+        ("dinov2_few", "wsseg"),
+    ],
 )
 def test_peers_are_scored_by_our_scorer(root, row, package):
     if importlib.util.find_spec(package) is None:
         pytest.skip(f"needs {package}")
-    tiny = ("peer_encoder=resnet18", "peer_weights=null", "peer_side=64", "peer_steps=3")
-    result = results_of(root, f"rows=[{row}]", *tiny)[f"{row}/toy/0"]
+    networks = (
+        "peer_encoder=resnet18",
+        "peer_weights=null",
+        "peer_dinov2=dinov2_small",
+        "peer_dinov2_weights=null",
+    )
+    side = f"peer_side={28 if row == 'dinov2_few' else 64}"
+    result = results_of(root, f"rows=[{row}]", *networks, side, "peer_steps=3")[f"{row}/toy/0"]
     assert 0 <= result["foreground_miou"] <= 100 and result["median_regions"]["true"] >= 1

@@ -41,7 +41,7 @@ def _classifier(data: TaggedSet, recipe: Recipe, seed: int) -> Any:
             logits = model(images)
         return F.binary_cross_entropy_with_logits(logits.float(), data.tags[indices].float())
 
-    fit(model, loss, data.tags, recipe.steps, recipe.batch_size)
+    fit(model, [{"params": model.parameters()}], loss, data.tags, recipe)
     return model
 
 

@@ -1,4 +1,4 @@
-"""What the peers share: a set held on the device, a short training loop, and our own scorer."""
+"""What the peers share: a set held on the device, a training loop, and our own scorer."""
 
 from __future__ import annotations
 
@@ -24,14 +24,15 @@ from wsseg.workers import map_ahead
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BATCH = 32
 
+_TRAINING_BATCH = 16
+
 
 @dataclass(frozen=True)
 class Recipe:
-    encoder: str = "resnet50"
-    weights: str | None = "timm/resnet50.a1_in1k"  # a hub name, a file or a folder
-    side: int = 320  # images are resized to squares
-    steps: int = 300
-    batch_size: int = 16
+    encoder: str
+    weights: str | None  # a hub name, a file or a folder
+    side: int  # images are resized to squares
+    steps: int
 
     def load_weights(self, encoder: nn.Module) -> None:
         if self.weights is not None:
@@ -110,7 +111,7 @@ class TaggedSet:
         return {**self.score(lambda images: cut(maps_of(images), threshold)), "threshold": threshold}
 
 
-open_set = functools.lru_cache(maxsize=None)(TaggedSet)
+open_set = functools.lru_cache(maxsize=1)(TaggedSet)
 
 
 def normalised(images: Tensor) -> Tensor:
@@ -139,17 +140,30 @@ def augmented(images: Tensor, masks: Tensor | None, zoom: float) -> tuple[Tensor
 
 
 def fit(
-    model: nn.Module, loss: Callable[[Tensor], Tensor], tags: Tensor, steps: int, batch_size: int
-) -> None:
-    """Lower `loss(indices)` on batches that show each tag, and no tag, about equally often."""
-    groups = torch.cat([tags, ~tags.any(dim=1, keepdim=True)], dim=1).float()
-    chances = (groups / groups.sum(dim=0).clamp(min=1)).sum(dim=1)
+    model: nn.Module,
+    groups: list[dict[str, Any]],
+    loss: Callable[[Tensor], Tensor],
+    tags: Tensor,
+    recipe: Recipe,
+) -> list[float]:
+    """Lower `loss(indices)` on batches that show each tag, and no tag, about equally often.
+
+    `groups` are AdamW's. Returns the mean loss in each tenth of the run, which shows whether it levelled off.
+    """
+    kinds = torch.cat([tags, ~tags.any(dim=1, keepdim=True)], dim=1).float()
+    chances = (kinds / kinds.sum(dim=0).clamp(min=1)).sum(dim=1)
     model.to(DEVICE, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0.05)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=steps, pct_start=0.15)
-    for indices in chances.multinomial(steps * batch_size, replacement=True).split(batch_size):
+    optimizer = torch.optim.AdamW(groups, 1e-3, weight_decay=0.05, fused=DEVICE.type == "cuda")
+    peaks = [group["lr"] for group in optimizer.param_groups]
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, peaks, total_steps=recipe.steps, pct_start=0.15)
+    losses = []
+    for indices in chances.multinomial(recipe.steps * _TRAINING_BATCH, replacement=True).split(
+        _TRAINING_BATCH
+    ):
         optimizer.zero_grad()
-        loss(indices).backward()
+        (value := loss(indices)).backward()
+        losses.append(value.detach())
         optimizer.step()
         schedule.step()
     model.eval().requires_grad_(False)
+    return [round(float(tenth.mean()), 4) for tenth in torch.stack(losses).chunk(10)]

@@ -13,10 +13,11 @@ import numpy as np
 from lightning.pytorch import Callback
 from PIL import Image
 
-from benchmarks.suite.settings import ROWS, VOC, SuiteSettings, Task
+from benchmarks.suite.settings import ROWS, VOC, Peer, SuiteSettings, Task
 from wsseg.cli import suggest, train
 from wsseg.data import PhotoSet, Record, open_dataset
 from wsseg.evaluation.matching import find_files
+from wsseg.training.stages import StageScorer
 
 Metrics = dict[str, Any]  # as in metrics.json
 
@@ -26,7 +27,6 @@ _QUICK = (
     "logger=csv",
     "trainer.enable_progress_bar=false",
     f"checkpoint.every_n_steps={10**9}",
-    f"callbacks={{_target_:{__name__}.WithoutOptimizer}}",
 )
 
 
@@ -35,6 +35,18 @@ class WithoutOptimizer(Callback):
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint["optimizer_states"] = []
+
+
+class OnlyStages(StageScorer):
+    """Leaves the command once the stages are scored, before it saves and scores an untrained network."""
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        stages = [stage.as_dict(module.classes) for stage in self.stages]
+        raise _Scored({"foreground_miou": stages[-1]["foreground_miou"], "stages": stages})
+
+
+class _Scored(Exception):
+    """Carries the metrics."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +89,18 @@ class Experiment:
         # Left to itself, a run would cache less when others hold memory, and so train in another order.
         arguments += ["data.cache=true"] if self.settings.jobs > 1 else []
         arguments += [*_QUICK, f"out={self.run}", "overwrite=true", f"seed={self.task.seed}"]
-        train.main([*arguments, *self.settings.overrides_of(self.task)])
+        if self.task.scores_stages:  # No mirror image is seen, so none need be cached.
+            arguments += [
+                _callback(OnlyStages),
+                f"data.masks={self.labels / 'masks'}",
+                "method.mirror_below=0",
+            ]
+        else:
+            arguments.append(_callback(WithoutOptimizer))
+        try:
+            train.main([*arguments, *self.settings.overrides_of(self.task)])
+        except _Scored as scored:
+            return dict(scored.args[0])
         return dict(json.loads((self.run / "metrics.json").read_bytes()))
 
     def train_with_masks(self, names: Sequence[str]) -> Metrics:
@@ -94,9 +117,9 @@ class Experiment:
 
 
 def run_row(experiment: Experiment) -> Metrics:
-    row, labels = experiment.task.base, experiment.labels
-    if ROWS[row].is_peer:
-        return _peer(experiment)
+    if peer := ROWS[experiment.task.base].peer:
+        return _peer(experiment, peer)
+    row, labels = experiment.task.base.removeprefix("stages_"), experiment.labels
     match row:
         case "points" | "boxes":
             return experiment.train(**{f"train_{row}": labels / f"{row}.csv"})
@@ -166,21 +189,28 @@ def _flips(
     return flips
 
 
+def _callback(kind: type[Callback]) -> str:
+    return f"callbacks={{_target_:{kind.__module__}.{kind.__name__}}}"
+
+
 def _copy(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(source, target)
 
 
-def _peer(experiment: Experiment) -> Metrics:
-    from benchmarks.peers import classifier, common, unet
+def _peer(experiment: Experiment, peer: Peer) -> Metrics:
+    from benchmarks.peers import classifier, common, supervised
 
-    settings, row = experiment.settings, experiment.task.base
-    recipe = common.Recipe(
-        settings.peer_encoder, settings.peer_weights, settings.peer_side, settings.peer_steps
-    )
-    data = common.open_set(settings.root_of(experiment.task.set), recipe.side)
-    if row == "patchcore" and data.tags.any(dim=1).all():
+    settings, task = experiment.settings, experiment.task
+    recipe = common.Recipe(**settings.recipe_of_peer(peer))
+    data = common.open_set(settings.root_of(task.set), recipe.side)
+    if peer.method == "patchcore" and data.tags.any(dim=1).all():  # It needs untagged images.
         return {"foreground_miou": None}
-    masks = experiment.masks_of(None if row == "unet_all" else experiment.few())
-    peer = {"gradcam": classifier.grad_cam, "patchcore": classifier.patchcore}.get(row, unet.unet)
-    return peer(data, recipe, experiment.task.seed, masks)
+    methods = {
+        "gradcam": classifier.grad_cam,
+        "patchcore": classifier.patchcore,
+        "unet": supervised.unet,
+        "dinov2": supervised.dinov2,
+    }
+    masks = experiment.masks_of(None if task.base.endswith("_all") else experiment.few())
+    return methods[peer.method](data, recipe, task.seed, masks)

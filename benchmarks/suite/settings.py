@@ -3,33 +3,46 @@
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from wsseg.config.command import CommandSettings
 from wsseg.config.fields import Count, Fraction, Positive, PositiveCount
 
 
+class Peer(NamedTuple):
+    method: Literal["gradcam", "patchcore", "unet", "dinov2"]
+    side: int
+    steps: int
+
+
 class Row(NamedTuple):
     title: str
     needs: str | None = None  # a file among the set's training labels
-    is_peer: bool = False
+    peer: Peer | None = None
 
 
 # In the order of the tables.
 ROWS = {
     "tags": Row("wsseg, tags"),
-    "gradcam": Row("Grad-CAM, tags", "few.txt", is_peer=True),
-    "patchcore": Row("PatchCore, tags", "few.txt", is_peer=True),
+    "gradcam": Row("Grad-CAM, tags", "few.txt", Peer("gradcam", 320, 300)),
+    "patchcore": Row("PatchCore, tags", "few.txt", Peer("patchcore", 320, 300)),
     "points": Row("wsseg, tags and the few images' clicks", "points.csv"),
     "boxes": Row("wsseg, tags and the few images' boxes", "boxes.csv"),
     "masks": Row("wsseg, tags and the few masks", "few.txt"),
-    "unet_few": Row("U-Net, the few masks", "few.txt", is_peer=True),
+    "unet_few": Row("U-Net, the few masks", "few.txt", Peer("unet", 448, 1000)),
+    "dinov2_few": Row("DINOv2, the few masks", "few.txt", Peer("dinov2", 448, 500)),
     "masks_50": Row("wsseg, tags and 50 masks", "few.txt"),
     "all_masks": Row("wsseg, all masks", "masks"),
-    "unet_all": Row("U-Net, all masks", "masks", is_peer=True),
+    "unet_all": Row("U-Net, all masks", "masks", Peer("unet", 448, 3000)),
+    "dinov2_all": Row("DINOv2, all masks", "masks", Peer("dinov2", 448, 1500)),
     "random": Row("wsseg, tags and masks of random tagged images", "masks"),
     "suggested": Row("wsseg, tags and masks of suggested images", "masks"),
     "flipped": Row("wsseg, partly wrong tags"),
+    # These score the pseudo-labels of tags, points, boxes and masks, and train nothing.
+    "stages": Row("tags", "masks"),
+    "stages_points": Row("tags and the few images' clicks", "points.csv"),
+    "stages_boxes": Row("tags and the few images' boxes", "boxes.csv"),
+    "stages_masks": Row("tags and the few masks", "few.txt"),
 }
 # Each changes one thing.
 ABLATIONS = {
@@ -41,7 +54,7 @@ ABLATIONS = {
 VOC = "voc"
 GLAS = ("glas", "glas-dev")
 # OEEM's protocol: a crop of 112 pixels is seen at 224, and a whole image in windows of that size.
-_GLAS_PROTOCOL = "data.crop_size=224 data.tile=112"
+_GLAS_PROTOCOL = "data.crop_size=224 data.tile=112 data.background=false"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,10 +85,14 @@ class SuiteSettings(CommandSettings):
     """The peers' CNN."""
     peer_weights: str | None = "timm/resnet50.a1_in1k"
     """Its weights: a hub name, a file or a folder."""
-    peer_side: PositiveCount = 320
-    """The side at which it sees images."""
-    peer_steps: PositiveCount = 300
-    """Batches of 16."""
+    peer_dinov2: Literal["dinov2_small", "dinov2_base"] = "dinov2_base"
+    """The peers' transformer."""
+    peer_dinov2_weights: str | None = "pretrained"
+    """Its weights, as model.weights takes them."""
+    peer_side: PositiveCount | None = None
+    """The side at which the peers see images. null: each one's own."""
+    peer_steps: PositiveCount | None = None
+    """Their batches of 16. null: each one's own."""
     jobs: PositiveCount = 1
     """Tasks at once, each in a process that is used again. 1 runs them in this process."""
     seconds: Positive | None = None
@@ -101,10 +118,19 @@ class SuiteSettings(CommandSettings):
         variant = self.all_variants[task.variant] if task.variant else ""
         return shlex.split(f"{_GLAS_PROTOCOL if task.set in GLAS else ''} {self.overrides} {variant}")
 
+    def recipe_of_peer(self, peer: Peer) -> dict[str, Any]:
+        is_cnn = peer.method != "dinov2"
+        return {
+            "encoder": self.peer_encoder if is_cnn else self.peer_dinov2,
+            "weights": self.peer_weights if is_cnn else self.peer_dinov2_weights,
+            "side": self.peer_side or peer.side,
+            "steps": self.peer_steps or peer.steps,
+        }
+
     def recipe_of(self, task: "Task") -> list[str]:
         """What a kept result must have been made with."""
-        if ROWS[task.base].is_peer:
-            return [f"{key}={value}" for key, value in self.as_dict().items() if key.startswith("peer_")]
+        if peer := ROWS[task.base].peer:
+            return [f"{key}={value}" for key, value in self.recipe_of_peer(peer).items()]
         own = {"flipped": ["flipped"], "random": ["count"], "suggested": ["count"]}.get(task.base, [])
         return self.overrides_of(task) + [f"{key}={getattr(self, key)}" for key in own]
 
@@ -121,6 +147,10 @@ class Task(NamedTuple):
     @property
     def base(self) -> str:
         return self.row.partition("+")[0]
+
+    @property
+    def scores_stages(self) -> bool:
+        return self.base.startswith("stages")
 
     @property
     def variant(self) -> str:
@@ -161,7 +191,7 @@ def _chosen_rows(settings: SuiteSettings) -> list[str]:
     rows = [f"tags+{row}" if row in variants and row not in ROWS else row for row in rows]
     for row in rows:
         base, plus, variant = row.partition("+")
-        if base not in ROWS or (plus and (variant not in variants or ROWS[base].is_peer)):
+        if base not in ROWS or (plus and (variant not in variants or ROWS[base].peer)):
             raise ValueError(
                 f"There is no row {row!r}. Choose from {', '.join(ROWS)}. "
                 f"A row of wsseg may be followed by +{', +'.join(variants)}."

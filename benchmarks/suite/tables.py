@@ -27,7 +27,9 @@ def write_tables(results: Sequence[Result]) -> str:
         ),
         f"Seconds ({'; '.join(machines)})": lambda result: result["seconds"],
     }
-    tables = {title: _by_row(results, figure) for title, figure in figures.items()}
+    trained = [result for result in results if "stages" not in result]
+    tables = {title: _by_row(trained, figure) for title, figure in figures.items()}
+    tables["The pseudo-labels' foreground mIoU, on the training images"] = _by_stage(results)
     return "\n".join(f"### {title}\n\n{_markdown(rows)}\n" for title, rows in tables.items() if rows)
 
 
@@ -36,7 +38,7 @@ def _task(result: Result) -> Task:
 
 
 def _plain_of_ours(result: Result) -> float | None:
-    return None if ROWS[_task(result).base].is_peer else result["plain_foreground_miou"]
+    return None if ROWS[_task(result).base].peer else result["plain_foreground_miou"]
 
 
 def _worst_iou(result: Result) -> float | None:
@@ -47,11 +49,23 @@ def _worst_iou(result: Result) -> float | None:
 def _by_row(results: Sequence[Result], figure: Callable[[Result], float | None]) -> dict[str, _Figures]:
     rows: dict[str, _Figures] = {}
     for result in results:
-        if (value := figure(result)) is not None:
-            task = _task(result)
-            title = ROWS[task.base].title + (f", `{task.variant}`" if task.variant else "")
-            rows.setdefault(title, {}).setdefault(task.set, {})[task.seed] = value
+        _enter(rows, result, figure(result))
     return rows
+
+
+def _by_stage(results: Sequence[Result]) -> dict[str, _Figures]:
+    rows: dict[str, _Figures] = {}
+    for result in results:
+        for number, stage in enumerate(result.get("stages", ()), 1):
+            _enter(rows, result, stage["foreground_miou"], f": {number}. {stage['name']}")
+    return rows
+
+
+def _enter(rows: dict[str, _Figures], result: Result, value: float | None, suffix: str = "") -> None:
+    task = _task(result)
+    title = ROWS[task.base].title + (f", `{task.variant}`" if task.variant else "") + suffix
+    if value is not None:
+        rows.setdefault(title, {}).setdefault(task.set, {})[task.seed] = value
 
 
 def _markdown(rows: dict[str, _Figures]) -> str:

@@ -20,7 +20,7 @@ from wsseg.files import write_atomically
 _OF_A_RUN = ("metrics.json", "per_image.csv", "metrics.csv", "config.yaml")
 _FIGURES = (
     "miou", "tag_map", "iou", "median_regions", "warnings", "steps", "train_seconds", "peak_gpu_memory_mib",
-    "labelled", "flips", "flips_found", "threshold",
+    "labelled", "flips", "flips_found", "threshold", "losses", "stages",
 )  # fmt: skip
 _LOG_TAIL = 1500
 
@@ -34,7 +34,7 @@ def run_task(settings: SuiteSettings, task: Task) -> Result:
         metrics = _logged(experiment, folder / "log.txt")
         if metrics is None:
             return {"error": (folder / "log.txt").read_text(encoding="utf-8")[-_LOG_TAIL:]}
-        if experiment.run.exists():
+        if (experiment.run / "metrics.json").exists():
             for name in _OF_A_RUN:
                 shutil.copyfile(experiment.run / name, folder / name)
             shutil.rmtree(folder / "run", ignore_errors=True)
