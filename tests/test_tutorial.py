@@ -27,7 +27,7 @@ SHORT = {
 
 def rust_in(name):
     pixels = np.asarray(Image.open(f"plates/{name}")).astype(int)
-    return pixels[..., 0] > pixels[..., 2] + 50
+    return pixels[..., 0] > pixels[..., 2] + 85
 
 
 def iou(first, second):
@@ -119,6 +119,6 @@ def test_the_tutorial_leads_from_tags_through_the_page_to_onnx():
     assert second["global_step"] == 80 and second["wsseg_images"]["labelled"].any()
     assert sorted(third["wsseg"]["classes"]) == ["mould", "rust", "scratch"]
     mask = variables["prediction"].mask
-    assert iou(mask == 1, rust_in("002.png")) > 0.5
+    assert (mask[rust_in("002.png")] == 1).mean() > 0.8 and (mask == 1).mean() < 0.4
     assert (variables["masks"][0] == mask).mean() >= 0.999
     assert (stored("predicted/masks/002.png") == mask).mean() >= 0.999

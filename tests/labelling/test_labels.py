@@ -11,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from tests.labelling.bench import HEIGHT, TRAIN, VAL, WIDTH, draw, stored, truth
+from benchmarks.labeller.command import main as play
+from tests.labelling.bench import HEIGHT, TRAIN, VAL, WIDTH, draw, save_model, stored, truth
 from wsseg.cli.label import main
-from wsseg.data import open_dataset
+from wsseg.data import open_dataset, write_mask
 from wsseg.labelling.spans import paint, to_spans
 
 STROKE = {"spans": [10, 5, 2]}
@@ -209,3 +210,26 @@ def test_a_mask_is_not_passed_on_to_another_image_of_the_same_name(start):
     draw("41.png").save("data/00.png")
     with pytest.raises(ValueError, match="holds the labels of other images"):
         start()
+
+
+def test_generated_images_take_labels_too(start):
+    data = {"name": "shapes", "num_classes": 3, "num_train": 4, "num_val": 2, "size": 16}
+    save_model("shapes.ckpt", classes=open_dataset(data).classes)
+    desk = start(ckpt="shapes.ckpt", data=data)
+    for item in desk.session.items.values():
+        desk.session.folder.edit(item, [0, 256, 2 if item.kind == "train" else 3], "done")
+    images = open_dataset(data | {"train_masks": "labels"})
+    assert all((record.read_labels().mask == 2).all() for record in images.split("train"))
+    assert all((record.read_mask() == 3).all() for record in images.split("val"))
+
+
+def test_the_scripted_user_corrects_the_drafts_within_its_prompts(project, capsys):
+    for name in TRAIN:
+        write_mask(f"truth/{name}", truth(name))
+    keys = ["ckpt=model.ckpt", "truth=truth", "count=4", "device=cpu"]
+    play([*keys, "prompts=0", "labels=drafts"])
+    play([*keys, "prompts=2"])
+    assert len(labelled()) == 4 and "corrected 100.0" in capsys.readouterr().out
+    for name, mask in labelled().items():
+        assert np.array_equal(mask, truth(name))
+        assert not np.array_equal(stored(f"drafts/masks/{name}.png"), mask)

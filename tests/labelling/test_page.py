@@ -151,10 +151,12 @@ def test_a_reload_and_a_second_tab_lose_nothing(visit, desk):
     first = visit(desk).find("03.png")
     second = visit(desk).find("03.png")
     for tab, y in ((first, 10.5), (second, 30.5)):
+        tab.page.bring_to_front()
         tab.press("b", "1")
         tab.drag((10, y), (20, y))
     until(lambda: all(tab.mask[[10, 30], 15].all() for tab in (first, second)))
 
+    first.page.bring_to_front()
     first.page.route("**/changes?*", lambda route: route.abort())
     first.drag((10, 40.5), (20, 40.5))
     first.page.wait_for_selector("#trouble:visible")

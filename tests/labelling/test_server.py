@@ -220,6 +220,7 @@ def test_a_round_reads_a_copy_of_the_labels_and_can_be_cancelled(desk):
             "print('Warning: few'); sys.exit('Error: The data has 2 errors:\\n  a\\n  b')",
             "Error: The data has 2 errors:\n  a\n  b",
         ),
+        ("print('Working: 0:01 so far'); sys.exit(3)", "It ended with status 3."),
         ("1 / 0", "ZeroDivisionError: division by zero"),
         (
             "import os; os.kill(os.getpid(), 9)",

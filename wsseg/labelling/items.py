@@ -51,6 +51,8 @@ def list_items(images: PhotoSet, labels: Path, untagged: Path | None, pixels: Pi
     if untagged:
         known = {item.record.photo_digest() for item in items}
         for name, path in _named(untagged, f"{JOINED}/{untagged.resolve().name}"):
+            if path.resolve().is_relative_to(labels.resolve()):
+                continue
             digest = FileRecord(name, (), path).photo_digest()
             if name in files and FileRecord(name, (), files[name]).photo_digest() != digest:
                 name = f"{JOINED}/{digest[:8]}{name.removeprefix(JOINED)}"  # another image has joined so

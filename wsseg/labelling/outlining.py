@@ -75,11 +75,11 @@ class Outliner:
             if usual := prompts.usual_area:
                 readings.sort(key=lambda reading: abs(math.log((1 + _area(reading)) / usual)))
             segment = readings[prompts.choice % len(readings)]
-            inside = segment.mask().cpu().numpy()
+            logits = segment.logits.cpu().numpy()
         self._latest = dict(list(self._latest.items())[-8:]) | {(embedded.window, prompts): segment}
         x0, y0, x1, y1 = embedded.window
         region = np.zeros(self._shape, bool)
-        region[y0:y1, x0:x1] = inside
+        region[y0:y1, x0:x1] = cv2.resize(logits, (x1 - x0, y1 - y0)) > 0
         return region
 
     def closer_window(self, prompts: Prompts) -> Window | None:
@@ -119,10 +119,13 @@ def superseded(draft: Mask, value: int, region: Region) -> Region | None:
     drafted = draft == value
     if np.count_nonzero(drafted & region) <= _REDRAWN * np.count_nonzero(region):
         return None
-    count, numbers = cv2.connectedComponents(drafted.view(np.uint8))
+    x, y, width, height = cv2.boundingRect(drafted.view(np.uint8))
+    part = np.s_[y : y + height, x : x + width]
+    count, numbers = cv2.connectedComponents(drafted[part].view(np.uint8))
     is_touched = np.zeros(count, bool)
-    is_touched[numbers[drafted & region]] = True
-    return is_touched[numbers]
+    is_touched[numbers[region[part]]] = True
+    drafted[part] &= is_touched[numbers]
+    return drafted
 
 
 def _area(segment: Segment) -> float:

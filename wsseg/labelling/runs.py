@@ -30,6 +30,12 @@ class Run(NamedTuple):
     masks: int | None  # how many of the page's masks it trained on, if it is a round
 
 
+class Model(NamedTuple):
+    predictor: Predictor
+    caching: Predictor  # the same, but rounds that share a frozen backbone share its features
+    crop_size: int | None  # in training
+
+
 class Runs:
     """Each run's mask of any image, predicted once and kept on the disk.
 
@@ -41,7 +47,7 @@ class Runs:
         self._folder, self._open_model = folder, open_model
         self._training_sets: dict[Run, dict[str, Tensor] | None] = {}
         self.lock = threading.RLock()
-        self.predictor = Memo(self._load, 2)
+        self.model = Memo(self._load, 2)
         if not any(run.checkpoint.samefile(checkpoint) for run in self.finished()):
             folder.add_run(checkpoint.resolve())
 
@@ -74,20 +80,21 @@ class Runs:
         except (OSError, ValueError):
             image = item.record.read_photo()
         with self.lock:
-            [result] = self.predictor(run).segment([image], true_tags=None if tags is None else [tags])
+            [result] = self.model(run).caching.segment([image], true_tags=None if tags is None else [tags])
             write_prediction(path, result.mask)
         return result.mask
 
     def trained_on(self, run: Run, item: Item) -> bool:
         if run not in self._training_sets:
-            self.predictor(run)
+            self.model(run)
         training_set = self._training_sets[run]
         return training_set is not None and bool(trained_on([item.record], training_set)[0])
 
-    def _load(self, run: Run) -> Predictor:
+    def _load(self, run: Run) -> Model:
         checkpoint, predictor = self._open_model(run.checkpoint)
         self._training_sets[run] = training_set_in(checkpoint)
-        return predictor
+        data = checkpoint["wsseg"]["config"].get("data") or {}
+        return Model(predictor, predictor.with_feature_store(), data.get("crop_size"))
 
 
 def _run_name(checkpoint: Path) -> str:

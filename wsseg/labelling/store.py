@@ -70,7 +70,7 @@ class LabelFolder:
         return self._entries.get(item.key, Entry())
 
     def entries(self) -> dict[str, Entry]:
-        """By `Item.key`, the latest change last. It is never changed in place, so any thread may read it."""
+        """By `Item.key`, in the order they were begun. It is never changed in place, so any thread may read it."""
         return self._entries
 
     def require_same(self, items: Sequence[Item]) -> None:
@@ -174,8 +174,8 @@ class LabelFolder:
         if item.source and is_used and not (self.path / item.name).exists():
             write_atomically(self.path / item.name, item.source.read_bytes())
         entry = dataclasses.replace(entry, digest=item.record.photo_digest() if is_used else None)
-        entries = {key: other for key, other in self._entries.items() if key != item.key}
-        self._commit(entries if entry == Entry() else entries | {item.key: entry})
+        entries = self._entries | {item.key: entry}
+        self._commit({key: other for key, other in entries.items() if other != Entry()})
         self._revisions[item.key] += 1
 
     def _commit(self, entries: dict[str, Entry]) -> None:

@@ -30,7 +30,7 @@ class Studio:
 
     def __init__(self, folder: LabelFolder, runs: Runs) -> None:
         self._folder, self._runs = folder, runs
-        self._device = runs.predictor(runs.find(None)).device
+        self._device = runs.model(runs.find(None)).predictor.device
         self._ahead: Sequence[Item] = ()
         self._for_masks = True
         self.image = Memo(lambda item: item.record.read_photo(), AHEAD + 1)

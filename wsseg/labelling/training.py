@@ -15,11 +15,12 @@ from wsseg.labelling.store import LabelFolder
 
 TrainCommand = Callable[[Path, Path], Sequence[str]]  # of the labels to read, and the folder to write
 
-_NICENESS = 10  # The page comes first.
+_NICENESS = 5  # The page comes first.
 _VARIABLES = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8", "WSSEG_PROGRESS_SECONDS": "1"}
 _SECONDS_TO_STOP = 20
 _LOG_BYTES, _LOG_LINES = 16_384, 40
 _COUNT = re.compile(r": (\d+)/([1-9]\d*) ")  # as in "Training: 120/800 steps, 0:12 left"
+_PROGRESS = re.compile(r"\d:\d\d (left|so far)")
 
 
 class Trainer:
@@ -85,6 +86,7 @@ class Trainer:
             return {"number": self._number, "state": state, "line": line, "share": share}
         if code == 0 or self._cancelled:
             return {"number": self._number, "state": "cancelled" if code else "finished"}
+        lines = [line for line in lines if not _PROGRESS.search(line)][-_LOG_LINES:]
         return {
             "number": self._number,
             "state": "failed",
@@ -97,9 +99,7 @@ class Trainer:
 def _last_lines(path: Path) -> list[str]:
     with suppress(OSError), path.open("rb") as log:
         log.seek(max(0, path.stat().st_size - _LOG_BYTES))
-        return [line for line in log.read().decode(errors="replace").splitlines() if line.strip()][
-            -_LOG_LINES:
-        ]
+        return [line for line in log.read().decode(errors="replace").splitlines() if line.strip()]
     return []
 
 

@@ -10,7 +10,7 @@ from wsseg.data import Record
 from wsseg.evaluation.ranking import DoubtfulTag, doubtful_tags, images_to_label
 from wsseg.evaluation.survey import Sketch, survey
 from wsseg.labelling.items import Item
-from wsseg.labelling.runs import Run, Runs
+from wsseg.labelling.runs import Model, Run, Runs
 from wsseg.labelling.store import Entry, LabelFolder
 from wsseg.metrics.intervals import ENOUGH_IMAGES
 
@@ -19,7 +19,6 @@ _SHOWN, _MOST_SHOWN = 24, 200  # of a queue; of any other list
 _SURVEYED = 2000  # images, at most: a larger set has a sample stand for it
 _FIRST_RANKING, _TRUSTED_RANKING = 16, 256  # surveyed images
 _RANKED = 100
-_GPU_BATCH = 32
 _SCORING_EVERY = 3
 _SCORING_WANTED = 2 * ENOUGH_IMAGES  # masks of each class
 
@@ -38,37 +37,46 @@ class Ranking:
         self.doubts: dict[Item, DoubtfulTag] = {}
         self.compared = 0  # how many images those two rest on
         self._run: Run | None = None
-        self._waiting: list[Item] = []
-        self._sketches: dict[Item, Sketch] = {}
+        self._steps: Iterator[bool] | None = None
 
     def has_work(self, run: Run) -> bool:
-        return run != self._run or bool(self._waiting)
+        return run != self._run or self._steps is not None
 
     def step(self, run: Run) -> None:
-        """Survey a few more images with this model."""
+        """Survey one more image with this model."""
         if run != self._run:
-            taught = list(filter(self._is_taught, self._in_turn))[: _SURVEYED // 2]
-            self._run, self._sketches = run, {}
-            self._waiting = list(dict.fromkeys(taught + self._in_turn))[:_SURVEYED]
-        before = len(self._sketches)
-        # A model that cannot be opened has no work to come back to.
-        waiting, self._waiting = self._waiting, []
-        predictor = self._runs.predictor(run)
-        size = _GPU_BATCH if predictor.device.type == "cuda" else 1
-        batch, self._waiting = waiting[:size], waiting[size:]
-        try:
-            with self._runs.lock:
-                sketches = survey(predictor, list(map(self._corrected, batch)))
-                self._sketches.update(zip(batch, sketches, strict=True))
-        finally:  # An image that cannot be read is left out.
-            count = len(self._sketches)
-            doubled = count.bit_length() > before.bit_length()
-            enough = count >= max(_FIRST_RANKING, min(self.compared, _TRUSTED_RANKING))
-            if (doubled and enough) or (count > 1 and not self._waiting):
-                self._rank()
+            self._run, self._steps = run, self._pass(run)
+        if self._steps and not next(self._steps, False):
+            self._steps = None
 
-    def _rank(self) -> None:
-        items, sketches = list(self._sketches), list(self._sketches.values())
+    def _pass(self, run: Run) -> Iterator[bool]:
+        taught = list(filter(self._is_taught, self._in_turn))[: _SURVEYED // 2]
+        items = list(dict.fromkeys(taught + self._in_turn))[:_SURVEYED]
+        due = max(_FIRST_RANKING, min(self.compared, _TRUSTED_RANKING))
+        sketches = {}
+        for item, sketch in self._surveyed(self._runs.model(run), items):
+            sketches[item] = sketch
+            if len(sketches) >= due:
+                self._rank(list(sketches), list(sketches.values()))
+                due *= 2
+            yield True
+        if len(sketches) > 1:
+            self._rank(list(sketches), list(sketches.values()))
+
+    def _surveyed(self, model: Model, items: Sequence[Item]) -> Iterator[tuple[Item, Sketch]]:
+        sketches = survey(model.predictor, list(map(self._corrected, items)), side=model.crop_size)
+        for done, item in enumerate(items):
+            try:
+                with self._runs.lock:
+                    sketch = next(sketches)
+            except (ValueError, OSError):  # Images are read ahead, so halving finds the unreadable one.
+                if half := len(rest := items[done:]) // 2:
+                    yield from self._surveyed(model, rest[:half])
+                    yield from self._surveyed(model, rest[half:])
+                return
+            yield item, sketch
+
+    def _rank(self, items: Sequence[Item], sketches: Sequence[Sketch]) -> None:
         chosen = images_to_label(sketches, list(map(self._is_taught, items)), _RANKED)
         self.best = list(dict.fromkeys([*(items[index] for index, gain in chosen if gain > 0), *self.best]))
         found = doubtful_tags(list(map(self._corrected, items)), sketches, len(self._folder.classes))

@@ -53,7 +53,7 @@ function row({ name, value, mark, score, isCurrent }) {
           h("bdi", { className: "ellipsis" }, name),
           mark && h("span", { className: `mark ${mark[1]}` }, mark[0]),
         ),
-        app.mode === "masks" && h("small", { className: "ellipsis", title: score ?? "" }, score ?? "\u00a0"),
+        app.mode === "masks" && h("small", {}, score ?? "\u00a0"),
       ),
     ),
   );

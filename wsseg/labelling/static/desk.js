@@ -5,6 +5,7 @@ import { app, watch } from "./app.js";
 import { $, say } from "./dom.js";
 import { hasReadings, sam } from "./sam.js";
 
+const LIKELY_RIGHT = 0.1; // doubt
 const HINTS = {
   sam: "Click an object, or drag a box round it. Right-click removes.",
   brush: "Drag to paint, right-drag to erase. [ and ] set the size.",
@@ -18,14 +19,14 @@ function about(sheet) {
     const change = suggestion();
     if (!change) return [sheet.tags === null ? "New image: the model proposes these tags." : ""];
     const claim = change.change === "add" ? `shows ${change.name}` : `does not show ${change.name}`;
-    return [
-      `Judging by the other images, the chance that it ${claim} is ${Math.round(100 * change.doubt)}%.`,
-    ];
+    const chance = `the chance that it ${claim} is ${Math.round(100 * change.doubt)}%.`;
+    if (change.doubt < LIKELY_RIGHT) return [`Probably right: ${chance}`];
+    return [`Judging by the other images, ${chance}`, "warning"];
   }
   if (sheet.status === "done")
     return [sheet.kind === "scoring" ? "Done, and kept for scoring." : "Done.", "done"];
   if (sheet.kind === "scoring")
-    return ["Drawn at random for scoring. It has no draft, which would flatter the model.", "scoring"];
+    return ["Drawn at random for scoring, so it has no draft: draw all of it.", "scoring"];
   return [sheet.drafted?.title ? `Draft by the model “${sheet.drafted.title}”` : ""];
 }
 
@@ -53,7 +54,7 @@ watch(() => {
   if (app.tool === "sam" && app.server?.sam.fault) app.tool = "brush";
   if (sheet || !app.image) {
     const [text, className = ""] = sheet ? about(sheet) : [""];
-    $("name").textContent = sheet?.name ?? "";
+    $("name").textContent = $("name").title = sheet?.name ?? "";
     Object.assign($("about"), { textContent: text, title: text, className });
   }
   Object.assign($("hint"), {

@@ -71,6 +71,7 @@ export async function open(id, { isGoingBack = false } = {}) {
     const [stored, picture] = await Promise.all([json(`images/${id}`), pictureOf(id)]);
     if (!isCurrent()) return;
     sheet = new Sheet(stored, onStep);
+    clearTimeout(slow);
     say($("curtain"), null);
     view.show(sheet, picture);
     update({ sheet });

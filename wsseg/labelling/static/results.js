@@ -59,7 +59,7 @@ function scoreTable({ runs, gains }) {
       "th",
       {},
       title,
-      h("small", {}, masks === null ? "where you started" : `with ${plural(masks, "mask")}`),
+      h("small", {}, masks === null ? "trained outside this page" : `with ${plural(masks, "mask")}`),
     ),
   );
   const rows = [...project.classes.keys()]

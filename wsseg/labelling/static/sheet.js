@@ -2,7 +2,7 @@
 
 import { project } from "./api.js";
 import { outbox } from "./outbox.js";
-import { UNTOUCHED, difference, eachSpan, paint } from "./spans.js";
+import { UNTOUCHED, difference, paint, valuesIn } from "./spans.js";
 
 const histories = new Map(); // by image, so that undo still works after going back
 
@@ -51,19 +51,13 @@ export class Sheet {
 
   /** The mask that is on the screen. */
   shown() {
-    const { edits } = this;
-    const mask = this.draft.slice();
-    for (let i = 0; i < mask.length; i++) if (edits[i] !== UNTOUCHED) mask[i] = edits[i];
-    return mask;
+    return paint(this.draft.slice(), this.#touched());
   }
 
   /** The names of the classes in it. */
   get classes() {
     if (!this.#classes) {
-      const { edits, draft } = this;
-      const found = new Uint8Array(256);
-      if (!this.started) eachSpan(this.drafted?.spans ?? [], (start, end, value) => (found[value] = 1));
-      else for (let i = 0; i < edits.length; i++) found[edits[i] === UNTOUCHED ? draft[i] : edits[i]] = 1;
+      const found = valuesIn(this.edits, this.draft);
       this.#classes = project.classes.filter((name, index) => found[index + 1]);
     }
     return this.#classes;
@@ -89,7 +83,7 @@ export class Sheet {
   /** The server fills in the draft, so that it never covers another tab's strokes. */
   accept() {
     if (this.status === "done") return;
-    const undo = { spans: difference(new Uint8Array(this.edits.length), this.edits), status: this.status };
+    const undo = { spans: [0, this.edits.length, UNTOUCHED, ...this.#touched()], status: this.status };
     this.#step({ edit: { accepted: this.drafted.spans, status: "done" } }, { edit: undo });
   }
 
@@ -108,6 +102,10 @@ export class Sheet {
 
   redo() {
     return this.#replay(this.#history.undone, this.#history.done, "redo");
+  }
+
+  #touched() {
+    return difference(new Uint8Array(this.edits.length).fill(UNTOUCHED), this.edits);
   }
 
   #replay(from, to, direction) {

@@ -12,16 +12,40 @@ export function paint(mask, spans, value) {
   return mask;
 }
 
+/** Four pixels at a time, to pass quickly over what is alike in a large image. */
+const words = (mask) => new Int32Array(mask.buffer, 0, mask.length >> 2);
+
 /** The spans that turn `from` into `to`. */
 export function difference(from, to) {
   const spans = [];
+  const [fromWords, toWords] = [words(from), words(to)];
   for (let i = 0; i < to.length; i++) {
+    if (i % 4 === 0) {
+      let word = i / 4;
+      while (word < toWords.length && fromWords[word] === toWords[word]) word++;
+      i = 4 * word;
+    }
     if (from[i] === to[i]) continue;
     const start = i;
     while (i + 1 < to.length && to[i + 1] === to[start] && from[i + 1] !== to[start]) i++;
     spans.push(start, i + 1 - start, to[start]);
   }
   return spans;
+}
+
+/** For each value, whether it shows where `edits` lie over `draft`. */
+export function valuesIn(edits, draft) {
+  const found = new Uint8Array(256);
+  const note = (start, end) => {
+    for (let i = start; i < end; i++) found[edits[i] === UNTOUCHED ? draft[i] : edits[i]] = 1;
+  };
+  const [over, under] = [words(edits), words(draft)];
+  for (let word = 0; word < over.length; word++) {
+    if (!word || over[word] !== over[word - 1] || under[word] !== under[word - 1])
+      note(4 * word, 4 * word + 4);
+  }
+  note(4 * over.length, edits.length);
+  return found;
 }
 
 /** The pixels whose centres lie within `radius` of the line from `a` to `b`. */
