@@ -116,7 +116,9 @@ def plain(tmp_path_factory):
 
 
 def test_every_key_of_the_method_has_a_case():
-    assert METHOD_CHANGES.keys() | ELSEWHERE == MethodSettings().as_dict().keys()
+    # tests/training has the keys about outlines, which need SAM.
+    keys = {key for key in MethodSettings().as_dict() if not key.startswith("outline")}
+    assert METHOD_CHANGES.keys() | ELSEWHERE == keys
 
 
 @pytest.mark.parametrize("key", METHOD_CHANGES)

@@ -251,6 +251,15 @@ def test_options_for_gpus_and_ranks_change_nothing_on_one_cpu(run, option):
     assert_same_training(run, train("other", f"trainer.{option}"))
 
 
+def test_weights_in_bfloat16_train_resume_and_are_scored():
+    whole = train("whole", "trainer.precision=bf16-true", "trainer.max_steps=4")
+    train("parts", "trainer.precision=bf16-true", "trainer.max_steps=4", "trainer.max_time=00:00:00:00")
+    main(["resume=parts", "trainer.max_time=null"])
+
+    assert_same_training(whole, "parts")
+    assert read_json(whole / "metrics.json")["miou"] > 0
+
+
 def test_a_compiled_model_follows_the_eager_loss_curve_with_no_graph_breaks(run, monkeypatch):
     # Generating C++ would take most of a minute. The GPU tests run the whole compiler.
     compile_whole = Mock(side_effect=partial(torch.compile, backend="aot_eager", fullgraph=True))

@@ -35,7 +35,7 @@ from wsseg.workers import CAN_FORK, Workers, available_cores
 if TYPE_CHECKING:
     from wsseg.data import PhotoSet
     from wsseg.inference.predictor import Predictor
-    from wsseg.training.run.launch import Plan
+    from wsseg.training.run.plan import Plan
 
 __all__ = ["main", "requested_config", "train"]
 
@@ -44,7 +44,7 @@ Train on images and their tags, then score. Writes checkpoints/last.ckpt, metric
 
 examples:
   wsseg-train
-  wsseg-train data=folder data.root=my_photos out=outputs/mine
+  wsseg-train data.root=my_images out=outputs/mine
   wsseg-train experiment=voc_dinov2 data.root=VOCdevkit
   wsseg-train experiment=voc_resnet50_taught data.root=VOCdevkit teacher=outputs/dinov2
   wsseg-train resume=outputs/mine
@@ -69,7 +69,7 @@ def train(
     Raises what the command would report, such as ValueError or FileNotFoundError.
 
     Example:
-        >>> model = wsseg.train("photos", out="runs/mine", overrides=["seed=1"])
+        >>> model = wsseg.train("images", out="runs/mine", overrides=["seed=1"])
     """
     if isinstance(overrides, str):
         raise TypeError(f"overrides takes a list, such as [{overrides!r}].")
@@ -105,8 +105,8 @@ def _train(job: Job[TrainSettings]) -> tuple[Path, float | None, Values]:
     from wsseg.training.labels import label_kinds
     from wsseg.training.run import ranks
     from wsseg.training.run.hardware import choose_hardware
-    from wsseg.training.run.launch import Plan
     from wsseg.training.run.loggers import check_logger
+    from wsseg.training.run.plan import Plan
     from wsseg.training.run.resume import compare_configs
 
     for warning in data.warnings if is_first_rank() else ():

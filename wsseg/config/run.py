@@ -56,7 +56,7 @@ class TrainerSettings(Settings):
     strategy: Literal["auto", "ddp"] = "auto"
     """Several devices always use DDP."""
     precision: str | int = "auto"
-    """`bf16-mixed`, `16-mixed` or `32`. `auto` is the first that the GPU has, and 32 on the CPU."""
+    """`bf16-mixed`, `16-mixed`, `32` or `bf16-true`. `auto`: the first that the GPU has; 32 on the CPU."""
     deterministic: bool | Literal["warn"] = False
     """The same bits on every GPU run."""
     benchmark: bool = False
@@ -76,9 +76,10 @@ class TrainerSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if str(self.precision) not in ("auto", *PRECISIONS, *PRECISIONS.values()):
+        if str(self.precision) not in ("auto", *PRECISIONS, *PRECISIONS.values(), "bf16-true"):
             raise ValueError(
-                f"trainer.precision must be auto, bf16-mixed, 16-mixed or 32, but is {self.precision!r}."
+                "trainer.precision must be auto, bf16-mixed, bf16-true, 16-mixed or 32, "
+                f"but is {self.precision!r}."
             )
         self.max_seconds()
 

@@ -9,8 +9,7 @@ import os
 import shlex
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +19,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
 
 from wsseg.checkpoint import Checkpoint, write_checkpoint
-from wsseg.config.command import Values
 from wsseg.config.run import TrainerSettings
-from wsseg.data import PhotoSet
 from wsseg.evaluation.finished_run import calibrate_and_score
 from wsseg.evaluation.report import RESULT_PATTERNS, write_results
 from wsseg.evaluation.scores import Scores
@@ -31,7 +28,6 @@ from wsseg.inference.loading import load_predictor, open_checkpoint
 from wsseg.ops import use_backend
 from wsseg.progress import Progress, showing_progress
 from wsseg.training.arguments import describe_method
-from wsseg.training.datamodule import TaggedDataModule
 from wsseg.training.module import WeakSegmenter
 from wsseg.training.run import provenance, resume
 from wsseg.training.run.callbacks import Checkpointer, FiniteGuard, StepLogger
@@ -40,41 +36,19 @@ from wsseg.training.run.folder import (
     PROVENANCE,
     REQUESTED,
     SPLIT,
-    Resumed,
     RunFolder,
     claimed,
     new_folder,
     resume_argument,
 )
-from wsseg.training.run.hardware import Hardware
 from wsseg.training.run.history import HistoryLogger, read_history
 from wsseg.training.run.loggers import log_scores, open_logger
+from wsseg.training.run.plan import Plan
 from wsseg.training.run.ranks import Ranks
 from wsseg.training.run.signals import StopRequest
 from wsseg.training.run.trainer import build_trainer, pool_norm_statistics, training_flags, users_callbacks
 
 _PARTS = ("model.backbone", "method.seeds", "method.refiners", "method.extra_losses")
-
-
-@dataclass(frozen=True)
-class Plan:
-    """All that a rank needs to carry out a run, as values that can be sent to another process."""
-
-    config: Values  # resolved
-    requested: Values  # what the user set
-    hardware: Hardware
-    data: TaggedDataModule
-    images: PhotoSet
-    fingerprints: dict[str, str]  # of the splits "train" and "val"
-    part: Callable[[str], Any]  # builds what a key of the config gives by `_target_`, if anything
-    to_yaml: Callable[[Values], str]
-    out: Path | None  # None: a new folder
-    overwrite: bool
-    resumed: Resumed
-    notices: list[str]  # of what has changed since the run that it resumes
-    program: str  # how the user starts the command
-    arguments: tuple[str, ...]
-    sweep: str | None
 
 
 def run_rank(plan: Plan) -> tuple[Path, float | None]:
@@ -271,11 +245,14 @@ class _Launch:
         predictor = load_predictor(checkpoint, self.ranks.device, backbone=backbone)
         data = self.plan.data
         presence, scores = calibrate_and_score(predictor, data.train_records, data.val_records)
+        findings = checkpoint["wsseg"]["findings"]
+        if source := findings.get("outlines", {}).get("source"):  # A score says which labels training saw.
+            scores.protocol["outlines"] = source
         extra = {
             "steps": self.step,
             "train_seconds": round(self.facts["train_seconds"], 2),
             "peak_gpu_memory_mib": round(self.facts["peak_gpu_bytes"] / 2**20) or None,
-            "fit": checkpoint["wsseg"]["findings"],
+            "fit": findings,
         }
 
         def write() -> None:
