@@ -164,6 +164,7 @@ def test_scores_are_those_of_the_val_masks_and_follow_each_change(desk):
     assert desk.get("state")["scores"] == ["not measured: label 5 more"] * 3
     for name in [*VAL, "00.png"]:
         desk.label(name)
+    assert desk.get("state")["scores"] == ["measuring…"] * 3
     model = wsseg.load("model.ckpt")
     found = np.stack([model.predict(f"data/{name}").mask == 1 for name in VAL])
     true = np.stack([truth(name) == 1 for name in VAL])

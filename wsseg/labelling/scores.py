@@ -78,11 +78,15 @@ class Scoreboard:
         common = frozenset(sample).intersection(*(counted[run] for run in shown))
         return Table({run: self._estimates(run, common) for run in shown}, common, sum(waiting.values()))
 
-    def in_words(self, estimates: Sequence[Estimate]) -> list[str]:
-        return [
-            str(estimate) if estimate.images or tag in self._tags else "not measured: on no val image"
-            for tag, estimate in enumerate(estimates)
-        ]
+    def in_words(self, estimates: Sequence[Estimate], waiting: int) -> list[str]:
+        """An unmeasured class asks for more labels only if those would help."""
+
+        def words(tag: int, estimate: Estimate) -> str:
+            if not estimate.images and tag not in self._tags:
+                return "not measured: on no val image"
+            return "measuring…" if waiting and not estimate.images else str(estimate)
+
+        return [words(*each) for each in enumerate(estimates)]
 
     def gains(self, table: Table) -> list[Difference]:
         """By class, of the table's last run over the one before it. Empty with a single run."""

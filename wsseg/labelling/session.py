@@ -98,7 +98,7 @@ class Session:
             "newMasks": counts["masks"] - (self.runs.find(None).masks or 0),
             "compared": self.worklist.ranking.compared,
             "round": self.trainer.describe(),
-            "scores": self.scoreboard.in_words(latest[0]) if latest else [],
+            "scores": self.scoreboard.in_words(latest[0], table.waiting) if latest else [],
         }
 
     def counts(self) -> dict[str, int]:
@@ -137,7 +137,7 @@ class Session:
         runs = []
         for run in self.runs.finished():
             estimates = table.estimates.get(run, [])
-            texts = self.scoreboard.in_words(estimates)
+            texts = self.scoreboard.in_words(estimates, table.waiting)
             scores = [one._asdict() | {"text": text} for one, text in zip(estimates, texts, strict=True)]
             runs.append({"key": run.key, "title": run.title, "masks": run.masks, "scores": scores})
         sample = self.scoreboard.sample()

@@ -70,7 +70,7 @@ class LabelFolder:
         return self._entries.get(item.key, Entry())
 
     def entries(self) -> dict[str, Entry]:
-        """By `Item.key`, in the order they were begun. It is never changed in place, so any thread may read it."""
+        """By `Item.key`, the oldest first. It is never changed in place, so any thread may read it."""
         return self._entries
 
     def require_same(self, items: Sequence[Item]) -> None:
