@@ -265,7 +265,8 @@ class WeakSegmenter(LightningModule):
         """uint8 crops -> their canvases from 0 to 1, and the features at all depths."""
         side, _ = sides_for(self.config["data"]["crop_size"], self.method, self.network)
         canvases = on_canvases(crops, side, stretch=True)["image"].to(self.device) / 255
-        features = self.predictor().encode(canvases)
+        with self.predictor().evaluating():
+            features = self.network.encode(canvases.contiguous(memory_format=torch.channels_last))
         return canvases, torch.cat(features.by_depth(), dim=3).permute(0, 3, 1, 2)
 
     def on_train_start(self) -> None:
