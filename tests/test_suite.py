@@ -56,6 +56,13 @@ def test_our_rows_run_through_the_commands(root):
 
 
 @pytest.mark.slow
+def test_a_kept_run_still_finds_its_masks(root):
+    results_of(root, TINY, "rows=[masks]", "keep_runs=true")
+    config = yaml.safe_load(Path("suite/masks/toy/0/work/run/config.yaml").read_bytes())
+    assert len(list(Path(config["data"]["train_masks"]).rglob("*.png"))) == 3
+
+
+@pytest.mark.slow
 def test_stages_are_scored_with_no_training(root):
     results = results_of(root, TINY, "rows=[stages_masks]")
     assert [stage["name"] for stage in results["stages_masks/toy/0"]["stages"]] == ["seeds", "walk", "colour"]

@@ -51,7 +51,7 @@ class _Scored(Exception):
 
 @dataclass(frozen=True)
 class Experiment:
-    """A task, with its set and a folder that is deleted afterwards."""
+    """A task, with its set and a folder to work in."""
 
     settings: SuiteSettings
     task: Task

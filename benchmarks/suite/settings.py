@@ -100,7 +100,7 @@ class SuiteSettings(CommandSettings):
     out: str = "outputs/suite"
     """Gets tables.md and <row>/<set>/<seed>/. A result that is there is not made again."""
     keep_runs: bool = False
-    """Keep each run's checkpoint and report, in run/ beside its result."""
+    """Keep each whole run, with the masks that it was given, in work/ beside its result."""
     redo: bool = False
     """Run the chosen rows again."""
 

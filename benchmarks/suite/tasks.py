@@ -29,17 +29,15 @@ def run_task(settings: SuiteSettings, task: Task) -> Result:
     """If the task fails, its result has only `error`, the end of its log, and an earlier result stays."""
     folder, start = Path(settings.out, task.key), time.monotonic()
     folder.mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(folder / "work", ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix="wsseg-suite-") as scratch:
-        experiment = Experiment(settings, task, Path(scratch))
+        experiment = Experiment(settings, task, folder / "work" if settings.keep_runs else Path(scratch))
         metrics = _logged(experiment, folder / "log.txt")
         if metrics is None:
             return {"error": (folder / "log.txt").read_text(encoding="utf-8")[-_LOG_TAIL:]}
         if (experiment.run / "metrics.json").exists():
             for name in _OF_A_RUN:
                 shutil.copyfile(experiment.run / name, folder / name)
-            shutil.rmtree(folder / "run", ignore_errors=True)
-            if settings.keep_runs:
-                shutil.move(experiment.run, folder / "run")
     result = {
         **task._asdict(),
         "recipe": settings.recipe_of(task),

@@ -108,6 +108,17 @@ def test_each_stage_is_scored_blind_to_the_users_labels(root, run, capsys):
     assert f"{refined['foreground_miou']:.2f}" in capsys.readouterr().out
 
 
+def test_labels_that_are_gone_are_not_passed_over(root, run, capsys):
+    (root / "few").rename(root / "moved")
+    try:
+        with pytest.raises(SystemExit):
+            scored(root, run, *OWN)
+        assert "data.train_masks" in capsys.readouterr().err
+        assert scored(root, run, *OWN, f"data.train_masks={root / 'moved'}")["stages"]
+    finally:
+        (root / "moved").rename(root / "few")
+
+
 def test_seeds_are_fitted_on_the_backbone_that_the_run_started_from(root):
     seeds = f"seeds={{_target_:{PARTS}Recorder}}"
     tuned = ["method.teach_start=0.25", "method.backbone_lr=0.1", "seed=3"]

@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from wsseg.checkpoint import Checkpoint
+from wsseg.config.data import LABEL_KEYS
 from wsseg.config.run import TrainerSettings
 from wsseg.data import PhotoSet, Record
+from wsseg.data.files import given_path, texts
 from wsseg.evaluation.scores import Stage
 from wsseg.inference.loading import open_checkpoint
 from wsseg.method import Step, TrainingSet
@@ -49,6 +51,9 @@ def stages_of_run(
     config = checkpoint["wsseg"]["config"]
     if config.get("teacher"):
         raise ValueError(_NO_SEEDS)
+    for key in LABEL_KEYS:  # Scoring a model passes over labels that are gone, but the parts need them.
+        for path in texts(data.get(key)):
+            given_path(key, path, data.get("root"))
     module = _module(checkpoint, checkpoint, part)
     if getattr(module.seeds, "is_static", False) and module.schedule.backbone < module.schedule.end:
         # They were fitted before the backbone learnt. Other seeds, such as CAMs, need the trained network.
