@@ -109,6 +109,7 @@ def _serving(model: Path, root: Path) -> Iterator[str]:
             yield next(line.strip() for line in server.stdout if line.startswith("http"))
         finally:
             server.terminate()
+            server.communicate()
 
 
 def _work(page: Any, images: int) -> tuple[list[float], list[float]]:

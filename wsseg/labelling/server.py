@@ -192,7 +192,7 @@ def _add_image_routes(app: flask.Flask, session: Session) -> None:
                 else:
                     session.folder.set_tags(item, asked.tags)
                 applied.append(asked.id)
-        return {}
+            return {"revision": session.folder.revision(item)}
 
     @app.post("/api/images/<image>/outline")
     def outline(image: str) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 // Changes on their way to the server, in order. Until it has them they are also in the browser's storage,
 // where the next page on this port finds them after a reload, or after the server was killed.
 
-import { call, project } from "./api.js";
+import { json, project } from "./api.js";
 
 const PREFIX = `wsseg ${project.id} `;
 const RETRY_MS = 1000;
@@ -24,9 +24,10 @@ export const outbox = {
 
   holds: (image) => waiting.some((change) => change.image === image),
 
-  add(image, body) {
+  /** `onSaved` gets the image's new revision. */
+  add(image, body, onSaved) {
     const id = `${Date.now()} ${String(count++).padStart(9, "0")} ${Math.random()}`;
-    waiting.push({ image, body: { ...body, id } });
+    waiting.push({ image, body: { ...body, id }, onSaved });
     try {
       localStorage.setItem(PREFIX + id, JSON.stringify(waiting.at(-1)));
     } catch {
@@ -45,9 +46,9 @@ export const outbox = {
 async function sendAll() {
   outbox.onChange();
   while (waiting.length) {
-    const { image, body } = waiting[0];
-    const error = await call(`images/${image}/changes`, { body }).then(
-      () => null,
+    const { image, body, onSaved } = waiting[0];
+    const error = await json(`images/${image}/changes`, { body }).then(
+      ({ revision }) => void onSaved?.(revision),
       (error) => error,
     );
     outbox.fault = error && !REFUSALS.includes(error.status) ? error.message : null;

@@ -123,17 +123,20 @@ export class Sheet {
   }
 
   #apply({ edit, tags }) {
+    // After a plain stroke there is nothing to fetch, unless another tab has changed the image too.
+    const isStroke = edit?.status === "open" && this.status === "open";
+    const onSaved = (revision) => isStroke && revision === this.revision + 1 && (this.revision = revision);
     if (edit) {
       if (edit.accepted) this.edits = this.shown();
       this.#saved.set(paint(this.edits, edit.spans ?? []));
-      Object.assign(this, { status: edit.status, started: true });
+      Object.assign(this, { status: edit.status, started: this.#touched().length > 0 });
       this.#classes = null;
     } else {
       this.checked = tags !== null;
       this.tags = tags ?? (this.kind === "joined" ? null : this.givenTags);
     }
     this.version++;
-    outbox.add(this.id, edit ? { edit: { ...edit, draft: this.drafted?.run ?? null } } : { tags });
+    outbox.add(this.id, edit ? { edit: { ...edit, draft: this.drafted?.run ?? null } } : { tags }, onSaved);
     this.onChange();
   }
 }
