@@ -65,6 +65,9 @@ class EmbeddedImage:
         device: Where SAM runs, and its answers lie.
         window: The part to encode. None is the whole image.
 
+    Attributes:
+        levels: SAM's features, each float32 (1, D, h, w), the coarsest last.
+
     Example:
         >>> embedded = EmbeddedImage(image, torch.device("cpu"))
         >>> [[best, *others]] = embedded.segment([Prompt(box=(40, 30, 200, 180))])
@@ -81,7 +84,7 @@ class EmbeddedImage:
         mean, std = torch.tensor([MEAN, STD], device=device)[..., None, None]
         with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=_has_bfloat16(device)):
             levels = self._model.get_image_embeddings((pixels.to(device) / 255 - mean) / std)
-        self._levels = [level.float() for level in levels]
+        self.levels = [level.float() for level in levels]
 
     def segment(self, prompts: Sequence[Prompt]) -> list[list[Segment]]:
         """Each prompt's answers, the best first.
@@ -108,7 +111,7 @@ class EmbeddedImage:
         places = (points[..., :2] - torch.tensor([x0, y0])) / torch.tensor([x1 - x0, y1 - y0])
         earlier = [self._as_logits(prompt.earlier) for prompt in prompts if prompt.earlier is not None]
         found = self._model(
-            image_embeddings=[level.expand(len(prompts), -1, -1, -1) for level in self._levels],
+            image_embeddings=[level.expand(len(prompts), -1, -1, -1) for level in self.levels],
             input_points=(places * self._side - 0.5)[:, None].to(self._device),
             input_labels=points[:, None, :, 2].long().to(self._device),
             input_masks=torch.stack(earlier)[:, None] if earlier else None,
