@@ -234,10 +234,13 @@ def test_254_classes_a_large_16_bit_image_and_names_that_look_like_markup(visit,
     torch.save({"state_dict": weights, "wsseg": describe(network.spec, classes, settings, {})}, "many.ckpt")
     Path("many").mkdir()
     Image.fromarray(np.full((1000, 4000), 40_000, np.uint16)).save(f"many/{name}")
-    Path("many/tags.csv").write_text(f"image,tags,split\n{name},{classes[0]},train", encoding="utf-8")
+    Path("many/tags.csv").write_text(
+        f"image,tags,split\n{name},{classes[0]};class 200,train", encoding="utf-8"
+    )
     Path("many/classes.txt").write_text("\n".join(classes))
     tab = visit(start(ckpt="many.ckpt", data={"name": "folder", "root": "many"}))
     assert tab.name == name and classes[0] in tab.page.inner_text("#classes li")
+    assert "class 200" in tab.page.inner_text("#classes li:nth-child(2)")
     assert tab.page.locator("#editor b, #classes img").count() == 0
 
     tab.press("b", "2", "5", "4")

@@ -30,8 +30,9 @@ function listed() {
   for (const row of rows)
     row.isCurrent =
       app.mode === "masks" ? row.value === app.value : Boolean(app.sheet?.shownTags.includes(row.name));
+  const isOwn = (row) => row.mark || app.sheet?.tags?.includes(row.name);
   const rank = (row) =>
-    words ? row.name.toLowerCase() !== words : project.classes.length >= LONG_LIST && !row.mark;
+    words ? row.name.toLowerCase() !== words : project.classes.length >= LONG_LIST && !isOwn(row);
   return rows.sort((a, b) => rank(a) - rank(b));
 }
 

@@ -38,10 +38,11 @@ function news({ round, sam }) {
       button: seeResults,
       isResult: true,
     },
-    sam.fault && {
-      text: `SAM is off; the brush, the eraser and Fill work without it. ${sam.fault}`,
-      isPlain: true,
-    },
+    app.mode === "masks" &&
+      sam.fault && {
+        text: `SAM is off; the brush, the eraser and Fill work without it. ${sam.fault}`,
+        isPlain: true,
+      },
   ].find((one) => one && !dismissed.has(one.text));
 }
 
