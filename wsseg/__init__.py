@@ -49,11 +49,11 @@ def load(
         device: where to run. The default is the GPU if there is one.
         backbone: for a model with a custom backbone, a module of the same class. It gets the saved weights.
         **settings: test-time settings that replace the checkpoint's, such as `size`, `scales`, `flip`,
-            `refine`, `threshold` or `tile`.
+            `refine`, `threshold`, `miss_cost` or `tile`; and `range` and `bands`, for images of other depths.
 
     Example:
         >>> mask = wsseg.load("runs/mine").predict("photo.jpg").mask  # uint8 (H, W)
     """
-    from wsseg.inference.loading import load_predictor, open_checkpoint
+    from wsseg.inference.loading import open_predictor
 
-    return load_predictor(open_checkpoint(ckpt, backbone), device, settings, backbone)
+    return open_predictor(ckpt, device, settings, backbone)[1]

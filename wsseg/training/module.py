@@ -286,9 +286,16 @@ class WeakSegmenter(LightningModule):
 
     def work_done(self) -> float:
         """The share of the run's training time that should have passed."""
-        step, end = self.global_step, self.schedule.end
-        cheap = self.schedule.backbone if uses_tokens(self.network, self.schedule, 0) else 0
-        done, total = (min(each, cheap) + _COST_OF_TUNING * max(0, each - cheap) for each in (step, end))
+        schedule = self.schedule
+        cheap = schedule.backbone if uses_tokens(self.network, schedule, 0) else 0
+
+        def cost(steps: int) -> float:
+            return min(steps, cheap) + _COST_OF_TUNING * max(0, steps - cheap)
+
+        # A step without the mask head takes about half as long.
+        done, total = (
+            cost(each) - cost(min(each, schedule.masks)) / 2 for each in (self.global_step, schedule.end)
+        )
         return done / max(1, total)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:

@@ -44,7 +44,7 @@ class EnsembleSeeds(Part):
     """The most of the device's memory that their features may take."""
     labelled_images: Count = 128
     """The most images with masks, boxes or points among them. The probes learn from those too."""
-    most_doubt: Fraction = 0.5
+    most_doubt: Fraction = 0.75
     """An image is left out if the others say with a higher probability that it lacks a tag by mistake."""
     width: PositiveCount = 256
     """Of each depth's features after PCA."""
