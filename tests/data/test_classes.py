@@ -130,12 +130,33 @@ def test_masks_that_number_the_classes_otherwise_are_refused(tmp_path, tags, dra
 
 
 def test_a_set_whose_masks_have_no_background_has_none(root):
-    table = "image,tags\na,land|water\nb,land|water\nc,land"
+    table = "image,tags\na,land|water\nb,land|water\nc,land|water"
     the_one(check_folder(root, table).warnings, "data.background=false")
-    for stem, values in (("a", [1, 2]), ("b", [2, 255, 1]), ("c", [1])):
+    for stem, values in (("a", [1, 2]), ("b", [2, 255, 1]), ("c", [1, 2])):
         write_mask(root / f"masks/{stem}.png", np.resize(values, (6, 8)))
     assert not open_folder(root).background and "data.background" in str(check_dataset(open_folder(root)))
     assert open_folder(root, background=True).background
     shutil.copytree(root / "masks", root / "other")
     write_mask(root / "other/c.png", np.eye(6, 8))
     assert open_folder(root, masks="other").background
+
+
+@pytest.mark.parametrize(
+    "masks",
+    [
+        [[255]] * 6,  # black and white, where the object fills its image
+        [[1], [2]] * 3,  # the same, with class numbers
+        [[1, 1, 1, 255], [2, 2, 2, 255]] * 3,  # and with VOC's borders
+        [[1, 2, 1, 255]] * 3 + [[1, 255, 255, 255], [2, 255, 255, 255]] * 2,  # The rest is left unlabelled.
+        [[1, 2]] * 2,
+    ],
+)
+def test_masks_that_only_happen_to_lack_background_keep_it(tmp_path, masks):
+    rows = ["image,tags"]
+    for number, values in enumerate(masks):
+        add_photos(tmp_path, f"{number}.jpg")
+        save(tmp_path / f"masks/{number}.png", np.resize(values, (6, 8)).astype(np.uint8))
+        tags = [CLASSES[value - 1] for value in set(values) - {255}] or [CLASSES[number % 2]]
+        rows.append(f"{number},{'|'.join(tags)}")
+    photo_set = open_folder(tmp_path, "\n".join(rows))
+    assert photo_set.background and "data.background=false" in str(check_dataset(photo_set))

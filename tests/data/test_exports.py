@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from tests.data.files import add_photos, check_folder, names_in, open_folder, tags_by_photo, the_one
-from tests.datasets import write_coco
+from tests.datasets import run_lengths, write_coco
 from wsseg.cli.check_data import main
 from wsseg.data import Box, Point, open_dataset, write_mask
 
@@ -250,3 +250,10 @@ def test_the_check_draws_the_labels_where_they_lie(root, tmp_path, capsys):
     assert "look/to_learn/a.jpg, look/to_score/v.jpg (results)" in capsys.readouterr().out
     picture = np.asarray(Image.open(root / "look/to_learn/a.jpg"))[8:320:16, 8::16]
     assert np.array_equal(np.where(picture.max(2) > 50, picture.argmax(2) + 1, 0), MASK)
+
+
+def test_a_coco_region_with_no_bbox_still_gives_its_box(root, tmp_path):
+    document = json.loads(coco(tmp_path).read_text())
+    document["annotations"][1] |= {"bbox": [], "segmentation": run_lengths(MASK == 2)}
+    boxes = labels_of(root, train_boxes=write(tmp_path / "runs.json", document))["a.jpg"].boxes
+    assert boxes == (Box(0, *BAR), Box(1, *SQUARE))

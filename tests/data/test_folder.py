@@ -140,12 +140,14 @@ def test_system_files_link_loops_and_our_own_results_are_passed_over(tmp_path):
         (["May/a.jpg", "tags.xlsx"], "has tags.xlsx but no tags.csv"),
         (["pets/a.jpg", "pets/tags.csv"], "Did you mean data.root="),
         (["JPEGImages/a.jpg", "ImageSets/train.txt"], "Use data=voc"),
+        (["dataset/img/a.jpg", "dataset/cls/a.mat"], "Use data=voc"),
+        (["training/a-[1 0].png"], "data.format=names"),
         (["train2017/a.jpg", "annotations/instances_train2017.json"], "Use data=coco"),
     ],
 )
 def test_wrong_layout_is_named(tmp_path, files, message):
     for name in files:
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(table_of(["a.jpg"]))
     with pytest.raises((ValueError, FileNotFoundError), match=re.escape(message)):
         open_folder(tmp_path)

@@ -34,6 +34,8 @@ def write(root, layout):
 
 
 def open_layout(root, layout):
+    if layout is layouts.sbd:
+        return open_dataset({"name": "voc", "root": root})
     return open_folder(root, format="names" if layout is layouts.flags_in_names else "auto")
 
 
@@ -296,3 +298,12 @@ def test_cvat_s_masks_score_a_tagged_folder(tmp_path, masks):
     table = "image,tags\n" + "".join(f"{stem},{'|'.join(plate.tags)}\n" for stem, plate in written.items())
     records = open_folder(tmp_path / "data", table, "hole\ncrack", masks=tmp_path / masks).split("train")
     assert all(np.array_equal(r.read_mask(), np.array([0, 2, 1])[written[stem_of(r)].mask]) for r in records)
+
+
+def test_a_label_map_may_name_the_white_of_grey_masks(tmp_path):
+    plate = layouts.Plate("a", ("crack",), "")
+    save(tmp_path / "images/a.jpg", plate.photo)
+    save(tmp_path / "masks/a.png", plate.white)
+    append(tmp_path / "labelmap.txt", "background:0,0,0::", "crack:255,255,255::")
+    [record] = open_folder(tmp_path).split("train")
+    assert record.tags == (0,) and np.array_equal(record.read_mask(), plate.mask)

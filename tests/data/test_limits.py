@@ -51,6 +51,7 @@ def table(rows):
 
 
 XML, JSON = "Annotations/val_00000.xml", "annotations/instances_val2017.json"
+TABLE_BYTES, JSON_BYTES = limits.MAX_BYTES["a table or list"], limits.MAX_BYTES["a JSON file"]
 MANY = [f"c{number}" for number in range(limits.MAX_CLASSES + 1)]
 # The layout, the file, its content or its size, and the message.
 CASES = {
@@ -65,12 +66,12 @@ CASES = {
     "listed classes": ("folder", "classes.txt", "\n".join(MANY), "more than 254 classes"),
     "class name": ("folder", "tags.csv", table(["x" * 201]), "limit of 200 characters"),
     "rows": ("folder", "tags.csv", table([]) + "a,b\n" * limits.MAX_ROWS, "limit of 2,000,000 rows"),
-    "line": ("folder", "tags.csv", limits.MAX_TABLE_BYTES, "past the limit of 4,000,000 characters"),
-    "table": ("folder", "tags.csv", limits.MAX_TABLE_BYTES + 1, "a table or list is 256 MiB"),
+    "line": ("folder", "tags.csv", TABLE_BYTES, "past the limit of 4,000,000 characters"),
+    "table": ("folder", "tags.csv", TABLE_BYTES + 1, "a table or list is 256 MiB"),
     "list": ("voc", "ImageSets/Segmentation/val.txt", 2**32, "a table or list is 256 MiB"),
     "XML": ("voc", XML, 2**32, "an XML file is 64 MiB"),
     "XML entities": ("voc", XML, '<!DOCTYPE a [<!ENTITY b "c">]><annotation/>', "defines XML entities"),
-    "JSON": ("coco", JSON, limits.MAX_JSON_BYTES + 1, "a JSON file is 1024 MiB"),
+    "JSON": ("coco", JSON, JSON_BYTES + 1, "a JSON file is 1024 MiB"),
     "JSON depth": ("coco", JSON, "[" * 10**6, "not valid JSON"),
     "COCO's size": ("coco", JSON, coco_with({"width": 10**9}, [[0, 0, 9, 0, 9, 9]]), "for 1000000000x32"),
     "outline": ("coco", JSON, coco_with({}, [[0, 0, 99, 99] * 20_000]), "limit of 2,000,000 pixels"),

@@ -43,7 +43,7 @@ def pixels(path):
         ("strip.jpg", FLAT.resize((100, 5)), ORANGE),
     ],
 )
-@pytest.mark.filterwarnings("ignore:The last band")
+@pytest.mark.filterwarnings("ignore:An image has a last band")
 def test_mode_keeps_its_brightness(tmp_path, name, image, colour):
     image.save(tmp_path / name, quality=95) if name.endswith("jpg") else image.save(tmp_path / name)
     photo = read_photo(tmp_path / name)

@@ -15,11 +15,11 @@ from wsseg.data import (
     check_dataset,
     find_photos,
     open_dataset,
-    photo_from_array,
     photo_size,
     read_image,
     read_mask,
     read_photo,
+    read_quietly,
     write_mask,
 )
 
@@ -159,7 +159,7 @@ def test_deep_tiff_is_turned_upright(tmp_path, orientation):
 
 @pytest.mark.parametrize("values", [TWELVE_BITS, TWELVE_BITS.astype(np.float32), RGB, RGB / 255])
 def test_arrays_are_scaled_as_files_are(values):
-    assert np.array_equal(levels(photo_from_array(values, PixelFormat((0, 4095)))), RGB)
+    assert np.array_equal(levels(read_quietly(values, PixelFormat((0, 4095)))), RGB)
 
 
 @pytest.mark.parametrize(

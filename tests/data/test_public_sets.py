@@ -241,8 +241,9 @@ def test_visa_s_numbered_defects_are_its_one_class(tmp_path):
             save(tmp_path / mask, plate.mask * 3)
         append(root / "anno.csv", f"{image},{kind},{mask if plate.tags else ''}", header="image,label,mask")
     table = {"name": "folder", "root": root, "table": "anno.csv", "negative_tags": ["normal"]}
-    assert "data.binary_masks=true" in check_dataset(open_dataset(table)).errors[0]
-    for photo_set in (open_folder(root), open_dataset({**table, "binary_masks": True})):
+    for settings in (table, {"name": "folder", "root": root}):
+        assert "data.binary_masks=true" in check_dataset(open_dataset(settings)).errors[0]
+        photo_set = open_dataset({**settings, "binary_masks": True})
         masks = masks_by_stem(photo_set)
         assert all(np.array_equal(masks[plate.stem], plate.mask > 0) for plate in plates())
 

@@ -41,6 +41,7 @@ SAME_AS_CLEAN = {
     "rows for system files": CLEAN + ".DS_Store,\n._a.jpg,dog\nThumbs.db,\n",
     "one row per tag": "image,tag\nb.jpg,dog\na.jpg,dog\nb.jpg,cat\nc.jpg,\n",
     "one column per tag": "image,tag 1,tag 2\na.jpg,dog,\nb.jpg,cat,dog\nc.jpg,,\n",
+    "one heading for each tag": "image,tag,tag\na.jpg,dog,\nb.jpg,cat,dog\nc.jpg,,\n",
     "flags": "image,dog,cat\na.jpg,1,0\nb.jpg,1,1\nc.jpg,0,0\n",
     "flags as decimals": "id;image;dog;cat\n1;a.jpg;1,00;0,00\n2;b.jpg;1.0;1e0\n3;c.jpg;0.0;0\n",
     "flags as words": "image,dog,cat\na.jpg,TRUE,FALSE\nb.jpg,yes,x\nc.jpg,no,\n",

@@ -5,19 +5,16 @@
 
 # ruff: noqa: F401
 from wsseg.data.check import check_dataset
-from wsseg.data.check.files import predicted_truth
-from wsseg.data.check.pixels import sampled_pixel_warnings
+from wsseg.data.check.files import predicted_truth, sampled_pixel_warnings
 from wsseg.data.check.report import Report
 from wsseg.data.classes import ClassList
 from wsseg.data.dataset import PhotoSet
 from wsseg.data.faults import printable, some_of, summary
-from wsseg.data.files import file_digest, fold, walk
-from wsseg.data.formats.pairing import masks_among
+from wsseg.data.files import fold, walk
 from wsseg.data.images import (
     Decoded,
     find_photos,
     is_photo,
-    photo_from_array,
     photo_from_pil,
     photo_size,
     read_image,
@@ -25,17 +22,17 @@ from wsseg.data.images import (
     read_quietly,
 )
 from wsseg.data.limits import MAX_CLASSES
-from wsseg.data.mask_files import MaskFile, with_white_unless_numbered
+from wsseg.data.mask_files import MaskFile, read_mask, with_white_unless_numbered
 from wsseg.data.masks import (
     IGNORED,
     PALETTE,
     distinct_values,
     mask_names,
-    read_mask,
     require_fit,
     write_mask,
     write_prediction,
 )
+from wsseg.data.pairing import masks_among
 from wsseg.data.pixels import PixelFormat
 from wsseg.data.readers import open_dataset
 from wsseg.data.records import Box, FileRecord, Labels, Point, Record, Split

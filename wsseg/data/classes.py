@@ -5,10 +5,9 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from pathlib import Path
 
 from wsseg.data.faults import UNPRINTABLE
-from wsseg.data.files import fold, read_lines, texts
+from wsseg.data.files import fold, texts
 from wsseg.data.limits import MAX_CLASS_NAME, MAX_CLASSES
 from wsseg.data.masks import IGNORED
 
@@ -74,28 +73,18 @@ class ClassList:
 
     def __init__(self, names: Iterable[str], source: str, negatives: frozenset[str] = frozenset()) -> None:
         self.source, self.negatives = source, negatives
-        self.names = tuple(
-            tidy(name) for name in names if is_class(name) and class_key(name) not in negatives
-        )
+        self.names = tuple(tidy(one) for one in names if is_class(one) and class_key(one) not in negatives)
         require_class_count(len(self.names), source)
         if not self.names:
             raise ValueError(f"{source} names no class.")
         self._indices: dict[str, int] = {}
         for index, name in enumerate(self.names):
             if len(name) > MAX_CLASS_NAME:
-                raise ValueError(
-                    f"{source}: the class {name[:40]!r}... is past the limit of {MAX_CLASS_NAME} characters."
-                )
+                raise ValueError(f"{source}: {name[:40]!r} is past the limit of {MAX_CLASS_NAME} characters.")
             if UNPRINTABLE.search(name):
-                raise ValueError(
-                    f"{source}: the class {name!r} holds a character that is not text. Rename it."
-                )
+                raise ValueError(f"{source}: {name!r} holds a character that is not text. Rename that class.")
             if self._indices.setdefault(class_key(name), index) != index:
                 raise ValueError(f"{source} lists the class {name!r} twice.")
-
-    @classmethod
-    def from_file(cls, path: Path, negatives: frozenset[str] = frozenset()) -> "ClassList":
-        return cls(read_lines(path), str(path), negatives)
 
     def index(self, name: str) -> int | None:
         return self._indices.get(class_key(name))
@@ -124,6 +113,4 @@ class ClassList:
 
 def require_class_count(count: int, source: object, advice: str = "") -> None:
     if count > MAX_CLASSES:
-        raise ValueError(
-            f"{source} has more than {MAX_CLASSES} classes, which is the most that a mask can hold.{advice}"
-        )
+        raise ValueError(f"{source} has more than {MAX_CLASSES} classes, the most that a mask holds.{advice}")

@@ -1,12 +1,11 @@
 """A data set: its classes, its splits and how its pixels are read."""
 
-import contextlib
 import hashlib
 import json
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from heapq import nsmallest
 from pathlib import Path
@@ -15,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from wsseg.data.decoders import open_image
-from wsseg.data.faults import Faults
-from wsseg.data.files import spread
-from wsseg.data.images import open_bands
-from wsseg.data.masks import IGNORED
+from wsseg.data.faults import Faults, summary, unless_faulty
+from wsseg.data.files import spread, stem_of, walk
+from wsseg.data.images import read_bands
+from wsseg.data.masks import IGNORED, classes_in
 from wsseg.data.pixels import PixelFormat
 from wsseg.data.records import FileRecord, Record, Split
 from wsseg.data.run_split import SIDES, short_hash
@@ -26,9 +25,11 @@ from wsseg.files import write_atomically
 
 _JPEG_SUFFIXES = (".jpg", ".jpeg")
 _PROBED, _MEASURED_DEEP, _MEASURED_PLAIN = 256, 64, 8  # images
-_LEAST_MASKS = 3  # to tell that there is no background
+# To tell that there is no background: the masks with several classes, and the median's unlabelled share.
+_LEAST_MASKS, _MOST_UNLABELLED = 3, 1 / 3
 
 
+@dataclass(eq=False)
 class PhotoSet:
     """Classes and named splits. A split is read when first asked for, so scoring need not read `train`.
 
@@ -48,29 +49,21 @@ class PhotoSet:
         >>> [photo_set.classes[tag] for tag in photo_set.split("val")[0].tags]
     """
 
-    def __init__(
-        self,
-        classes: Sequence[str],
-        read_split: Callable[[str], Split],
-        split_names: Sequence[str] = ("train", "val"),
-        faults: Faults | None = None,
-        origin: Mapping[str, str] | None = None,
-        name_unread: Callable[[Sequence[Record]], str] | None = None,
-    ) -> None:
-        self.classes = tuple(classes)
-        self.read_split = read_split
-        self.split_names = tuple(split_names)
-        self.faults = faults or Faults()
-        self.origin = dict(origin or {})
-        self.name_unread = name_unread
-        self.chose_order = False  # The order of the classes is wsseg's, and not the data's own.
-        self.copies: list[list[str]] | None = (
-            None  # the names of identical files, if the reader looked for them
-        )
-        self.tile: int | None = None
-        self.given_background: bool | None = None
-        self.given_pixels = PixelFormat()
-        self.measures_pixels = True
+    classes: Sequence[str]
+    read_split: Callable[[str], Split]
+    split_names: Sequence[str] = ("train", "val")
+    faults: Faults = field(default_factory=Faults)
+    origin: Mapping[str, str] = field(default_factory=dict)
+    name_unread: Callable[[Sequence[Record]], str] | None = None
+    chose_order: bool = False  # The order of the classes is wsseg's, and not the data's own.
+    copies: list[list[str]] | None = None  # the names of identical files, if the reader looked for them
+    tile: int | None = None
+    given_background: bool | None = None
+    given_pixels: PixelFormat = PixelFormat()
+    measures_pixels: bool = True  # False for a trained model, which has its own format.
+
+    def __post_init__(self) -> None:
+        self.classes, self.split_names = tuple(self.classes), tuple(self.split_names)
         self._as_read: dict[str, Split] = {}
         self._splits: dict[str, Split] = {}
 
@@ -84,11 +77,10 @@ class PhotoSet:
         if name not in self._splits:
             split = self._split_as_read(name)
             # JPEGs have no range to measure, so scoring them still reads no other split.
-            may_be_deep = any(not one.name.lower().endswith(_JPEG_SUFFIXES) for one in _files(split.records))
-            pixels = self.pixels if may_be_deep else self.given_pixels
-            self._splits[name] = replace(
-                split, records=[self._finished(one, pixels) for one in split.records]
-            )
+            are_jpegs = all(record.name.lower().endswith(_JPEG_SUFFIXES) for record in _files(split.records))
+            pixels = self.given_pixels if are_jpegs else self.pixels
+            records = [self._finished(record, pixels) for record in split.records]
+            self._splits[name] = replace(split, records=records)
         return self._splits[name]
 
     def _split_as_read(self, name: str) -> Split:
@@ -96,21 +88,20 @@ class PhotoSet:
             self._as_read[name] = self.read_split(name)
         return self._as_read[name]
 
+    def _readable_splits(self, names: Iterable[str]) -> Iterator[list[Record]]:
+        for name in names:
+            with unless_faulty():  # A set that is only scored may have no train.
+                yield self._split_as_read(name).records
+
     def _finished(self, record: Record, pixels: PixelFormat) -> Record:
+        """With what is only known of the whole set."""
         if isinstance(record, FileRecord) and pixels != record.pixels:
             record = replace(record, pixels=pixels)
         if (source := record.label_source) and not self.background:
-            points = tuple(point for point in source.points if point.value)
-            source = replace(source, points=points, has_background=False)
-            record = replace(
-                record, label_source=source if source.mask or points or source.boxes is not None else None
-            )
+            source = replace(source, points=tuple(p for p in source.points if p.value), has_background=False)
+            has_labels = source.mask or source.points or source.boxes is not None
+            record = replace(record, label_source=source if has_labels else None)
         return record
-
-    def _readable_splits(self, names: Iterable[str]) -> Iterator[list[Record]]:
-        for name in names:
-            with contextlib.suppress(ValueError, OSError):  # A set that is only scored may have no train.
-                yield self._split_as_read(name).records
 
     @cached_property
     def pixels(self) -> PixelFormat:
@@ -122,18 +113,22 @@ class PhotoSet:
 
     @cached_property
     def background(self) -> bool:
-        """As given, or else false if every image has a tag and no mask shows background."""
+        """As given, or else false if every image has a tag, and the masks share it out among the classes.
+
+        A mask with no 0 is not enough: one object may fill its image, and the rest may be left unlabelled.
+        """
         if self.given_background is not None:
             return self.given_background
-        count = 0
+        unlabelled, shared_out = [], 0
         for records in self._readable_splits(reversed(self.split_names)):
             if len(self.classes) == 1 or not all(record.tags for record in records):
                 return True
             for mask in _sampled_masks(records):
                 if not mask.all():
                     return True
-                count += np.mean(mask == IGNORED) < 0.5  # Scribbles need not touch the background.
-        return bool(count < _LEAST_MASKS)
+                unlabelled.append(np.mean(mask == IGNORED))
+                shared_out += len(classes_in(mask)) > 1
+        return bool(shared_out < _LEAST_MASKS or np.median(unlabelled) > _MOST_UNLABELLED)
 
     def fingerprint(self, splits: Sequence[str] = ("train", "val")) -> str:
         """A digest of the classes, names, tags, images, labels and scoring masks, wherever they lie."""
@@ -143,10 +138,9 @@ class PhotoSet:
         """For a checkpoint's "wsseg_split", from which `RunSplit.from_checkpoint` gives the split again."""
         import torch
 
-        hashes = {side: [short_hash(name) for name in names] for side, names in self._names().items()}
-        return {"chose_order": self.chose_order} | {
-            side: torch.tensor(hashes[side], dtype=torch.int64) for side in SIDES
-        }
+        hashes = {side: list(map(short_hash, names)) for side, names in self._names().items()}
+        tensors = {side: torch.tensor(hashes[side], dtype=torch.int64) for side in SIDES}
+        return {"chose_order": self.chose_order, **tensors}
 
     def split_json(self) -> bytes:
         """The classes, and the names in train and val. `data.split_from` reads such a file."""
@@ -171,12 +165,18 @@ def fingerprint(classes: Sequence[str], splits: Mapping[str, Iterable[Record]]) 
     digest = hashlib.sha256(json.dumps(classes).encode())
     for name, records in splits.items():
         for record in records:
-            mask = "" if name == "train" else record.mask_digest()
-            labels = record.label_source.digest() if record.label_source else []
-            digest.update(
-                json.dumps([name, record.name, record.tags, record.photo_digest(), mask, *labels]).encode()
-            )
+            facts: list[object] = [name, record.name, record.tags, record.photo_digest()]
+            facts.append("" if name == "train" else record.mask_digest())
+            facts += record.label_source.digest() if record.label_source else []
+            digest.update(json.dumps(facts).encode())
     return digest.hexdigest()[:16]
+
+
+def name_unlisted(root: Path, read: Sequence[str], keys: str, records: Sequence[Record]) -> str:
+    """The files that are named after none of the records, and whose names start with none of `read`."""
+    stems = {stem_of(record.name) for record in records}
+    rest = [name for name in walk(root) if not name.startswith(tuple(read)) and stem_of(name) not in stems]
+    return f"{summary(rest)} (not in {keys})" if rest else ""
 
 
 def _files(records: Sequence[Record]) -> list[FileRecord]:
@@ -191,27 +191,20 @@ def _sampled_values(records: list[FileRecord], pixels: PixelFormat) -> Iterator[
 
     room = {True: _MEASURED_DEEP, False: _MEASURED_PLAIN}
     for record in nsmallest(_PROBED, records, key=order):
-        with contextlib.suppress(ValueError, OSError):  # The check names a bad file.
-            with open_image(record.path) as decoder:
-                is_deep = decoder.header.is_deep
-            room[is_deep] -= 1
-            if room[is_deep] >= 0:
-                with open_bands(record.path, pixels, least_size=(64, 64)) as bands:
-                    yield bands.with_data()
+        with unless_faulty(), open_image(record.path) as decoder:
+            room[decoder.header.is_deep] -= 1
+            if room[decoder.header.is_deep] >= 0:
+                yield read_bands(record.path, pixels, least_size=(64, 64)).with_data()
 
 
 def _sampled_masks(records: Sequence[Record]) -> Iterator[np.ndarray]:
     """For scoring or for training. A blank one to train on has not been drawn yet."""
-    masked = [record for record in records if record.has_mask or record.has_labels]
-    for record in spread(masked, _PROBED):
-        with contextlib.suppress(ValueError, OSError):  # The check names a bad mask.
-            if mask := getattr(record, "mask", None):
+    for record in spread([one for one in records if one.has_mask or one.has_labels], _PROBED):
+        with unless_faulty():
+            if mask := getattr(record, "mask", None):  # `read_mask` would import torch.
                 yield mask.draw(record.read_size)
             elif record.has_mask:
                 yield np.asarray(record.read_mask())
-            if (
-                (source := record.label_source)
-                and source.mask
-                and (drawn := source.mask.draw(record.read_size)).any()
-            ):
+            source = record.label_source
+            if source and source.mask and (drawn := source.mask.draw(record.read_size)).any():
                 yield drawn

@@ -5,7 +5,6 @@ import logging
 import math
 import operator
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -18,23 +17,16 @@ from PIL import ExifTags, Image, UnidentifiedImageError, features
 from wsseg.data.limits import MAX_PIXELS, require_pixels
 
 DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
-HEIC_SUFFIXES = (".heic", ".heif")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # Left open, the list would include formats that start other programs, such as EPS.
 _PILLOW_FORMATS = ["JPEG", "PNG", "BMP", "GIF", "PPM"]
 _PILLOW_FORMATS += [name.upper() for name in ("webp", "avif") if name in features.get_supported_modules()]
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+# By EXIF orientation. `ImageOps.exif_transpose` also rewrites the metadata, and fails where that is broken.
+_TURNS = dict(enumerate(("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE"), 2))
+_TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _COLOUR_MODELS = {"SEPARATED": "CMYK", "YCBCR": "YCbCr", "CIELAB": "LAB"}  # TIFF's names, and Pillow's
-_JPEG_END = b"\xff\xd9"
+_JPEG_END, _PNG_END = b"\xff\xd9", b"IEND\xaeB`\x82"
 
 # Pillow's own limit is below a 200-megapixel phone camera, and can only be set for the whole process.
 if Image.MAX_IMAGE_PIXELS is not None:
@@ -60,26 +52,18 @@ class Raster(NamedTuple):
     white: int | None = None  # the highest value, if the file states a depth other than its type's
 
 
-class Decoder(ABC):
-    """An open image, of which only the header has been read."""
-
-    header: Header
-
-    @abstractmethod
-    def read(self) -> Raster: ...
-
-    @abstractmethod
-    def is_whole(self) -> bool:
-        """True if the file is known not to be cut short, without decoding it."""
-
-    def reduce_to(self, size: tuple[int, int]) -> None:  # noqa: B027
-        """Allow `read` to give a smaller image, down to this upright (H, W), where that is quicker."""
-
-
 @contextmanager
-def open_image(path: str | Path, content: bytes | None = None) -> Iterator[Decoder]:
-    """Open a file, or its `content`, within the limits. Faults, also those met in decoding, name it."""
-    with _open_file(path) if content is None else io.BytesIO(content) as file:
+def open_image(
+    path: str | Path, content: bytes | None = None, least_size: tuple[int, int] | None = None
+) -> Iterator["Decoder"]:
+    """Open a file, or its `content`, within the limits. Faults, also those met in decoding, name it.
+
+    The decoder has read only its `header`. `read` gives the `Raster`, which for a JPEG may be reduced down to
+    `least_size`. `is_whole` is true if the file is known not to be cut short, without decoding it.
+    """
+    if content is None and not os.path.isfile(path):
+        raise FileNotFoundError(f"{path} is missing.")
+    with open(path, "rb") if content is None else io.BytesIO(content) as file:
         if not (start := file.read(132)):
             raise ValueError(f"{path} is empty.")
         file.seek(0)
@@ -90,17 +74,11 @@ def open_image(path: str | Path, content: bytes | None = None) -> Iterator[Decod
             elif start.startswith(_TIFF_STARTS):
                 decoder = TiffDecoder(file, f"{path}.msk")
             else:
-                decoder = PillowDecoder(Image.open(file, formats=_PILLOW_FORMATS), file)
+                decoder = PillowDecoder(Image.open(file, formats=_PILLOW_FORMATS), file, least_size)
         (height, width), bands, pages = decoder.header[:3]
         require_pixels(width, height, path, bands * pages)
         with _naming_faults(path):
             yield decoder
-
-
-def _open_file(path: str | Path) -> BinaryIO:
-    if not os.path.isfile(path):
-        raise FileNotFoundError(f"{path} is missing.")
-    return open(path, "rb")
 
 
 @contextmanager
@@ -110,9 +88,8 @@ def _naming_faults(path: str | Path) -> Iterator[None]:
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise ValueError(f"{path} is past the limit of {MAX_PIXELS // 10**6} megapixels.") from None
     except UnidentifiedImageError:
-        if str(path).lower().endswith(HEIC_SUFFIXES):
-            raise ValueError(f"{path} is a HEIC image, which cannot be read. Convert it to JPEG.") from None
-        raise ValueError(f"{path} is not an image, or its header is damaged.") from None
+        cure = "Convert it to JPEG." if str(path).lower().endswith((".heic", ".heif")) else "Is it damaged?"
+        raise ValueError(f"{path} is not an image that can be read. {cure}") from None
     except ImportError as error:
         hint = ' For DICOM files: pip install "wsseg[dicom]".' if error.name == "pydicom" else ""
         raise ImportError(f"{path} cannot be decoded: {error}.{hint}") from None
@@ -128,9 +105,9 @@ def _turned(values: np.ndarray, orientation: int) -> np.ndarray:
     return values[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
 
 
-class PillowDecoder(Decoder):
-    def __init__(self, image: Any, file: BinaryIO | None = None) -> None:
-        self.image, self.file = image, file
+class PillowDecoder:
+    def __init__(self, image: Any, file: Any = None, least_size: tuple[int, int] | None = None) -> None:
+        self.image, self.file, self.end_of_header = image, file, file.tell() if file else 0
         orientation = 1
         with suppress(Exception):  # Viewers show an image with broken metadata as it is stored.
             # The base class's method, as PNG's own decodes the image. Pillow turns a TIFF itself.
@@ -138,123 +115,100 @@ class PillowDecoder(Decoder):
             orientation = stated if stated in _TURNS and image.format != "TIFF" else 1
         # Pillow cuts 16-bit colour to 8 bits. A PNG then has a raw mode such as RGB;16B, and a PPM a maximum.
         codec, _, _, arguments = image.tile[0] if file and image.tile else ("", 0, 0, "")
-        self.white = int(arguments[1]) if codec == "ppm" and image.mode == "RGB" else None
-        self.is_cut = (self.white or 0) > 255 or (
-            codec == "zip" and ";16" in arguments and image.mode[0] != "I"
-        )
-        is_deep, is_grey = (
-            self.is_cut or image.mode[0] in "IF",
-            image.mode[0] in "1LIF" and image.mode != "LAB",
-        )
+        self.white = int(arguments[1]) if codec == "ppm" and image.mode == "RGB" else 0
+        self.is_cut = self.white > 255 or (codec == "zip" and ";16" in arguments and image.mode[0] != "I")
+        is_deep = self.is_cut or image.mode[0] in "IF"
         has_alpha = image.has_transparency_data and not is_deep
-        self.header = Header(
-            image.size if orientation >= 5 else image.size[::-1],
-            len(image.getbands()) if is_deep else (1 if is_grey else 3) + has_alpha,
-            getattr(image, "n_frames", 1) if file and image.format != "MPO" else 1,  # A phone adds a preview.
-            is_deep,
-            has_alpha,
-            orientation,
-        )
-        self.end_of_header = file.tell() if file else 0
-
-    def reduce_to(self, size: tuple[int, int]) -> None:
-        self.image.draft(None, size if self.header.orientation >= 5 else size[::-1])
+        colours = 1 if image.mode in ("1", "L", "LA", "La") else 3
+        bands = len(image.getbands()) if is_deep else colours + has_alpha
+        pages = getattr(image, "n_frames", 1) if file and image.format != "MPO" else 1  # MPO adds a preview.
+        size = image.size if orientation >= 5 else image.size[::-1]
+        self.header = Header(size, bands, pages, is_deep, has_alpha, orientation)
+        if least_size:
+            image.draft(None, least_size if orientation >= 5 else least_size[::-1])
 
     def read(self) -> Raster:
-        image, orientation = self.image, self.header.orientation
-        if self.is_cut and self.file:
+        image, orientation, palette = self.image, self.header.orientation, None
+        if self.is_cut:
             import cv2
 
             self.file.seek(0)
             values = cv2.imdecode(np.frombuffer(self.file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
             if values is None:
                 raise ValueError("it is damaged")
-            white = self.white if self.white != 65535 else None
-            return Raster(_turned(values[..., [2, 1, 0, 3][: self.header.bands]], orientation), white=white)
-        palette = None
+            values = _turned(values[..., [2, 1, 0, 3][: self.header.bands]], orientation)
+            return Raster(values, white=self.white if 0 < self.white < 65535 else None)
         if image.mode == "P":
-            image.load()
-            swatch = image.crop((0, 0, 256, 1))
+            swatch = image.crop((0, 0, 256, 1))  # It has the image's palette and transparency.
             swatch.frombytes(bytes(range(256)))
             palette = np.array(swatch.convert(_MODES[self.header.bands]))[0]
-        elif not self.header.is_deep and image.mode != (mode := _MODES[self.header.bands]):
-            image = image.convert(mode)
-        image = image if orientation == 1 else image.transpose(_TURNS[orientation])
+        elif not self.header.is_deep and image.mode != _MODES[self.header.bands]:
+            image = image.convert(_MODES[self.header.bands])
+        image = image if orientation == 1 else image.transpose(Image.Transpose[_TURNS[orientation]])
         return Raster(np.atleast_3d(np.array(image)), palette=palette)
 
     def is_whole(self) -> bool:
-        assert self.file
         file, kind = self.file, self.image.format
         size = file.seek(0, os.SEEK_END)
-        file.seek(max(0, size - 64))
-        tail = file.read()
-        if kind in ("JPEG", "MPO"):
-            if tail.rstrip(b"\0\r\n").endswith(_JPEG_END):
-                return True
-            # A phone may append a video. A download that stopped may leave zeros, which decode in silence.
-            file.seek(self.end_of_header)
-            if _JPEG_END not in file.read():
-                raise ValueError("the file is truncated")
         if kind in ("WEBP", "BMP"):  # They state their length.
             file.seek(4 if kind == "WEBP" else 2)
             return int.from_bytes(file.read(4), "little") + 8 * (kind == "WEBP") == size
-        return tail.endswith(b"IEND\xaeB`\x82")
+        file.seek(max(0, size - 64))
+        if file.read().rstrip(b"\0\r\n").endswith(_JPEG_END if kind in ("JPEG", "MPO") else _PNG_END):
+            return True
+        # A phone may append a video. A download that stopped may leave zeros, which decode in silence.
+        file.seek(self.end_of_header)
+        if kind in ("JPEG", "MPO") and _JPEG_END not in file.read():
+            raise ValueError("the file is truncated")
+        return False
 
 
-class TiffDecoder(Decoder):
+class TiffDecoder:
     def __init__(self, file: BinaryIO, mask_file: str) -> None:
         """`mask_file` is where GDAL puts a mask band that is not in the file itself."""
         import tifffile
 
         self.file = tifffile.TiffFile(file)
-        self.series = series = self.file.series[0]  # Overviews and thumbnails are not part of it.
+        series, *rest = self.file.series  # Overviews and thumbnails are not part of the first.
         self.page = page = series.keyframe
+        # Pages that were saved one at a time are a series each.
+        self.series = [series, *(s for s in rest if not (s.keyframe.is_reduced or s.keyframe.is_mask))]
         self.axes, self.shape = series.get_axes(False), series.get_shape(False)
         # Saved with no hint, an (H, W, bands) array becomes H pages that are only `bands` wide.
         if series.kind == "shaped" and series.axes == "QYX" and series.shape[2] < min(series.shape[:2]):
             self.axes, self.shape = "YXS", series.shape
         size = self.shape[self.axes.index("Y")], self.shape[self.axes.index("X")]
         self.bands = math.prod(n for axis, n in zip(self.axes, self.shape, strict=True) if axis in "CS")
-        # Pages that were saved one at a time are a series each.
-        self.others = [
-            one for one in self.file.series[1:] if not (one.keyframe.is_reduced or one.keyframe.is_mask)
-        ]
+        pages = math.prod(self.shape) // (math.prod(size) * self.bands) + len(self.series) - 1
+
         self.model = tifffile.PHOTOMETRIC(page.photometric).name
         if self.model == "YCBCR" and "JPEG" in tifffile.COMPRESSION(page.compression).name:
             self.model = "RGB"  # The JPEG decoder converts it.
         self.has_decoder = page.compression in tifffile.TIFF.DECOMPRESSORS
-        orientation = int(page.tags.valueof("Orientation", 1))
-        is_converted = self.model in ("PALETTE", *_COLOUR_MODELS)
-        has_alpha = self.bands in (2, 4) and any(page.extrasamples[-1:]) and not is_converted
-        masks = (one.keyframe for one in self.file.series if one.keyframe.is_mask)
-        self.read_mask_band: Any = next((band.asarray for band in masks if band.shape == size), None)
+        masks = (one.keyframe.asarray for one in rest if one.keyframe.is_mask and one.keyframe.shape == size)
+        self.read_mask_band: Any = next(masks, None)
         if os.path.isfile(mask_file):
             self.read_mask_band = partial(tifffile.imread, mask_file, key=0)
         self.no_data_value = page.tags.valueof("GDAL_NODATA")
-        self.header = Header(
-            size[::-1] if orientation >= 5 else size,
-            3 if is_converted else self.bands,
-            math.prod(self.shape) // (math.prod(size) * self.bands) + len(self.others),
-            series.dtype not in (np.uint8, bool) and not is_converted,
-            has_alpha,
-            orientation,
-            is_tiff=True,
-            may_lack_data=bool(
-                has_alpha or self.read_mask_band or self.no_data_value or series.dtype.kind == "f"
-            ),
-        )
+
+        is_converted = self.model in ("PALETTE", *_COLOUR_MODELS)
+        has_alpha = self.bands in (2, 4) and any(page.extrasamples[-1:]) and not is_converted
+        is_deep = series.dtype not in (np.uint8, bool) and not is_converted
+        may_lack_data = any((has_alpha, self.read_mask_band, self.no_data_value, series.dtype.kind == "f"))
+        orientation = int(page.tags.valueof("Orientation", 1))
+        size, bands = size[::-1] if orientation >= 5 else size, 3 if is_converted else self.bands
+        self.header = Header(size, bands, pages, is_deep, has_alpha, orientation, True, may_lack_data)
 
     def read(self) -> Raster:
         page, orientation = self.page, self.header.orientation
         # Rows and columns first, then pages, and the bands of a page last.
-        order = sorted(
-            range(len(self.axes)), key=lambda i: {"Y": -2, "X": -1, "C": 1, "S": 2}.get(self.axes[i], 0)
-        )
-        alike = [self.series, *(one for one in self.others if one.shape == self.series.shape)]
+        places = [{"Y": -2, "X": -1, "C": 1, "S": 2}.get(axis, 0) for axis in self.axes]
+        order = np.argsort(places, kind="stable")
+        alike = [one for one in self.series if one.shape == self.series[0].shape]
         layers = [one.asarray().reshape(self.shape).transpose(order) for one in alike]
         layers = [layer.reshape(*layer.shape[:2], -1) for layer in layers]
         values = np.concatenate(layers, axis=2) if layers[1:] else layers[0]
-        no_data = self._no_data(values[..., : self.bands])
+        no_data = self._no_data(values[..., : self.bands - self.header.has_alpha])
 
         top, palette = 1 if values.dtype.kind == "f" else 2**page.bitspersample - 1, None
         if self.model == "PALETTE" and page.colormap is not None:
@@ -265,16 +219,12 @@ class TiffDecoder(Decoder):
             values = np.array(image.convert("RGB"))
         else:
             # tifffile marks a boolean array so, but True in it means white.
-            if self.model == "MINISWHITE" and not (values.dtype == bool and self.series.kind == "shaped"):
+            if self.model == "MINISWHITE" and not (values.dtype == bool and self.series[0].kind == "shaped"):
                 values = (-1 if values.dtype.kind == "i" else top) - values
             if page.bitspersample < 8:
                 values = values.astype(np.uint8) * np.uint8(255 // top)
-        return Raster(
-            _turned(values, orientation),
-            None if no_data is None else _turned(no_data, orientation),
-            palette,
-            top if 8 < page.bitspersample < 16 else None,
-        )
+        no_data = None if no_data is None else _turned(no_data, orientation)
+        return Raster(_turned(values, orientation), no_data, palette, top if 255 < top < 65535 else None)
 
     def _no_data(self, values: np.ndarray) -> np.ndarray | None:
         """As GDAL has it: by a mask band, or else where every band holds the declared value."""
@@ -283,15 +233,14 @@ class TiffDecoder(Decoder):
         if not self.no_data_value:
             return None
         with np.errstate(over="ignore"):
-            is_declared = values == float(self.no_data_value.replace(",", "."))
-        return is_declared[..., : self.bands - self.header.has_alpha].all(axis=2)
+            return (values == float(self.no_data_value.replace(",", "."))).all(axis=2)
 
     def is_whole(self) -> bool:
         end = max(map(operator.add, self.page.dataoffsets, self.page.databytecounts), default=math.inf)
         return self.header.pages == 1 and self.has_decoder and end <= self.file.filehandle.size
 
 
-class DicomDecoder(Decoder):
+class DicomDecoder:
     def __init__(self, file: BinaryIO) -> None:
         import pydicom
 
@@ -299,16 +248,11 @@ class DicomDecoder(Decoder):
         if "Rows" not in scan:
             raise ValueError("it is not a DICOM image")
         self.model = scan.get("PhotometricInterpretation")
-        pages = int(scan.get("NumberOfFrames") or 1)
-        self.transform = (
-            self._transform() if scan.SamplesPerPixel == 1 and self.model != "PALETTE COLOR" else None
-        )
-        self.header = Header(
-            (scan.Rows, scan.Columns),
-            3 if self.model == "PALETTE COLOR" else scan.SamplesPerPixel,
-            pages,
-            (scan.BitsAllocated > 8 and self.model != "PALETTE COLOR") or self.transform is not None,
-        )
+        has_palette = self.model == "PALETTE COLOR"
+        bands = 3 if has_palette else scan.SamplesPerPixel
+        self.transform = self._transform() if bands == 1 else None
+        is_deep = (scan.BitsAllocated > 8 and not has_palette) or self.transform is not None
+        self.header = Header((scan.Rows, scan.Columns), bands, int(scan.get("NumberOfFrames") or 1), is_deep)
 
     def _transform(self) -> Any:
         """What gives the modality's units, such as Hounsfield's. None if the stored values are in them."""
@@ -331,9 +275,8 @@ class DicomDecoder(Decoder):
             values = apply_color_lut(values, self.scan)[..., :3]
             values = values if values.itemsize == 1 else (values >> 8).astype(np.uint8)
         elif self.transform is not None:
-            values, ends = (
-                apply_modality_lut(each, self.transform).astype(np.float32) for each in (values, ends)
-            )
+            values = apply_modality_lut(values, self.transform).astype(np.float32)
+            ends = apply_modality_lut(ends, self.transform).astype(np.float32)
         if self.model == "MONOCHROME1":  # The lowest value is white.
             values = ends.sum().item() - values
         size, bands, pages = self.header[:3]
@@ -343,3 +286,6 @@ class DicomDecoder(Decoder):
     def is_whole(self) -> bool:
         bits = math.prod(self.header.size) * self.header.pages * self.header.bands * self.scan.BitsAllocated
         return 8 * len(self.scan.get("PixelData", b"")) >= bits
+
+
+Decoder = PillowDecoder | TiffDecoder | DicomDecoder

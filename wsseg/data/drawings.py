@@ -47,9 +47,7 @@ class Outlines(Drawing):
     """
 
     def _draw(self, mask: np.ndarray) -> np.ndarray:
-        layers = [
-            (value, _run_lengths(pickle.loads(outline), *mask.shape)) for value, outline in self.objects
-        ]
+        layers = [(value, _run_lengths(pickle.loads(packed), *mask.shape)) for value, packed in self.objects]
         # Crowds lie at the back, and small objects in front of the large ones that they overlap.
         layers.sort(key=lambda layer: (layer[0] != IGNORED, -int(coco_masks.area(layer[1]))))
         for value, runs in layers:
@@ -73,17 +71,20 @@ class EncodedPixels(Drawing):
             numbers = list(map(int, text.split()))
             starts = list(accumulate(numbers, initial=1))[1::2] if self.is_relative else numbers[::2]
             runs = list(zip_longest(starts, numbers[1::2], fillvalue=-1))
-            if any(sum(run) > later[0] > run[0] for run, later in pairwise(sorted(runs))) or (
-                starts != sorted(starts) and sum(numbers) <= flat.size
-            ):
-                raise ValueError(
-                    "its runs overlap. If each counts from the one before, give data.relative_runs=true"
-                )
+            overlap = any(sum(run) > later[0] > run[0] for run, later in pairwise(sorted(runs)))
+            if overlap or (starts != sorted(starts) and sum(numbers) <= flat.size):
+                raise ValueError("its runs overlap. If each counts on, give data.relative_runs=true")
             for start, length in runs:
                 if start < 1 or not 0 <= length <= flat.size + 1 - start:
                     raise ValueError("EncodedPixels must be pairs of start and length within the image")
                 flat[start - 1 : start - 1 + length] = value
         return flat.reshape(mask.shape[::-1]).T.copy()
+
+
+def extent_of(outline: bytes, height: int, width: int) -> tuple[float, ...]:
+    """x0, y0, x1 and y1 of a pickled outline."""
+    x, y, across, down = coco_masks.toBbox(_run_lengths(pickle.loads(outline), height, width)).tolist()
+    return x, y, x + across, y + down
 
 
 def encoded(region: np.ndarray) -> dict[str, Any]:
@@ -96,10 +97,8 @@ def _run_lengths(outline: Any, height: int, width: int) -> dict[str, Any]:
     """An outline in pycocotools' own form. Its C code trusts its input, so that is checked here."""
     if isinstance(outline, dict) and "rings" in outline:
         outer, *holes = outline["rings"]
-        inside, cut = (
-            coco_masks.decode(_run_lengths(each, height, width)) for each in ([outer], holes or [[]])
-        )
-        return encoded(inside > cut)
+        inside = coco_masks.decode(_run_lengths([outer], height, width))
+        return encoded(inside > coco_masks.decode(_run_lengths(holes, height, width)))
     if isinstance(outline, dict):
         if list(map(int, outline["size"])) != [height, width]:
             raise ValueError(f"its size is {outline['size']}, but the image's is {[height, width]}")
@@ -109,12 +108,8 @@ def _run_lengths(outline: Any, height: int, width: int) -> dict[str, Any]:
             raise ValueError("its run lengths do not add up to the image's size")
         return coco_masks.frPyObjects({"size": [height, width], "counts": counts}, height, width)
 
-    polygons = [
-        np.array(points, float) for points in (outline if isinstance(outline[0], list) else [outline])
-    ]
-    if not all(
-        points.size % 2 == 0 and (np.abs(points) <= 4 * max(height, width)).all() for points in polygons
-    ):
+    polygons = [np.array(each, float) for each in (outline if isinstance(outline[0], list) else [outline])]
+    if not all(each.size % 2 == 0 and (np.abs(each) <= 4 * max(height, width)).all() for each in polygons):
         raise ValueError("a polygon must be x, y pairs in or near the image")
     if sum(np.abs(np.diff(points.reshape(-1, 2), axis=0)).sum() for points in polygons) > MAX_OUTLINE:
         raise ValueError(f"its polygons are past the limit of {MAX_OUTLINE:,} pixels in length")

@@ -2,14 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from posixpath import splitext
 
 # Control characters, and the stand-ins for bytes of a file name that are not text.
 UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 LISTED = 20  # names in one message
+_WRONG_STRUCTURE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 
 
 @dataclass
@@ -23,6 +24,10 @@ class Faults:
         """If there are cases, warn with `text`, in which {} stands for some of them."""
         if cases:
             self.warnings.append(text.replace("{}", some_of(cases, LISTED), 1))
+
+    def warn_of_files(self, text: str, names: Collection[str]) -> None:
+        """As `warn`, for names that `summary` can shorten."""
+        self.warn(text, [summary(names)] if names else [])
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
@@ -39,13 +44,19 @@ class Faults:
 
 
 @contextmanager
-def parsing(where: object) -> Iterator[None]:
-    """Whatever a document of the wrong structure sets off in the block becomes a ValueError that names it."""
+def parsing(where: object, *errors: type[Exception]) -> Iterator[None]:
+    """What a document of the wrong structure sets off, and a parser's own `errors`, are given its name."""
+    caught = _WRONG_STRUCTURE + errors
     try:
         yield
-    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+    except caught as error:
         cause = f"the key {error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise ValueError(f"{where}: {cause}.") from None
+
+
+def unless_faulty() -> suppress:
+    """Pass over a bad file while probing. The check reads it again, and names it."""
+    return suppress(ValueError, OSError)
 
 
 def printable(text: str) -> str:

@@ -7,19 +7,19 @@ import unicodedata
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 from xml.etree import ElementTree
 
-from wsseg.data.limits import MAX_JSON_BYTES, MAX_LINE, MAX_ROWS, MAX_TABLE_BYTES, require_size
+from wsseg.data.faults import parsing
+from wsseg.data.limits import MAX_LINE, MAX_ROWS, require_bytes
 
-_SYSTEM_NAMES = {
-    *("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"),
-    *("Thumbs.db", "desktop.ini"),
-}
+_SYSTEM_NAMES = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+_SYSTEM_NAMES |= {"Thumbs.db", "desktop.ini"}
+_NOT_UTF8 = 'is not UTF-8 text. Save it with that encoding ("CSV UTF-8" in a spreadsheet).'
 _SAMPLE_BYTES = 1024
 
 Item = TypeVar("Item")
@@ -42,7 +42,21 @@ def spread(items: Sequence[Item], most: int) -> Sequence[Item]:
     return items[:: len(items) // most + 1]
 
 
-# Finding
+def first_found(results: Iterable[Item | None]) -> Item | None:
+    """The first that is neither None nor empty. Those after it are not computed."""
+    return next(filter(None, results), None)
+
+
+def grouped(names: Iterable[str], key: Callable[[str], Item]) -> dict[Item, list[str]]:
+    groups = defaultdict(list)
+    for name in names:
+        groups[key(name)].append(name)
+    return dict(groups)
+
+
+def stem_of(name: str) -> str:
+    """`a/b.jpg` gives `b`."""
+    return os.path.splitext(name.rpartition("/")[2])[0]
 
 
 def is_system_name(name: str) -> bool:
@@ -54,11 +68,9 @@ def existing_folder(root: str | None, holds: str) -> Path:
     """`data.root` as a folder; `holds` says, for the error, what should be in it."""
     if not root:
         raise ValueError(f"Give data.root=<the folder that holds {holds}>.")
-    folder = Path(root).expanduser().absolute()
-    if not folder.exists():
-        raise FileNotFoundError(f"data.root: {folder} does not exist. Give the folder that holds {holds}.")
-    if not folder.is_dir():
-        raise NotADirectoryError(f"data.root: {folder} is a file. Give the folder that holds {holds}.")
+    if not (folder := Path(root).expanduser().absolute()).is_dir():
+        fault = "is a file" if folder.exists() else "does not exist"
+        raise FileNotFoundError(f"data.root: {folder} {fault}. Give the folder that holds {holds}.")
     return folder
 
 
@@ -67,17 +79,9 @@ def given_path(key: str, given: str, root: str | Path | None) -> Path:
     path = Path(given).expanduser()
     places = [path, Path(root).expanduser() / path] if root else [path]
     # What belongs to the data set itself is looked for in it first.
-    for place in reversed(places) if key in ("table", "masks") else places:
-        if place.exists():
-            return place.absolute()
+    for place in filter(Path.exists, places[::-1] if key in ("table", "masks") else places):
+        return place.absolute()
     raise FileNotFoundError(f"data.{key}: {path} does not exist{', here or in data.root' if root else ''}.")
-
-
-def child(folder: Path, name: str) -> Path | None:
-    """The entry of `folder` with this name in any letter case."""
-    if (folder / name).exists():
-        return folder / name
-    return next((folder / entry for entry in sorted(os.listdir(folder)) if fold(entry) == fold(name)), None)
 
 
 def walk(folder: Path, suffixes: Collection[str] | None = None) -> list[str]:
@@ -100,9 +104,6 @@ def walk(folder: Path, suffixes: Collection[str] | None = None) -> list[str]:
     return sorted(names)
 
 
-# Content
-
-
 def sample_digest(path: str | Path) -> str:
     """A cheap stand-in for a file's content: its length and a kilobyte from its start, middle and end."""
     with open(path, "rb", buffering=0) as file:
@@ -114,8 +115,7 @@ def sample_digest(path: str | Path) -> str:
     return digest.hexdigest()
 
 
-def file_digest(path: str | Path) -> str:
-    """Of the whole content."""
+def _whole_digest(path: str | Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -123,22 +123,24 @@ def file_digest(path: str | Path) -> str:
 def find_copies(paths: Mapping[Item, str | Path]) -> list[list[Item]]:
     """The keys of each set of identical files. Only those that seem alike are read whole."""
     groups = [list(paths)]
-    for test in (os.path.getsize, sample_digest, file_digest):
+    for test in (os.path.getsize, sample_digest, _whole_digest):
         alike = defaultdict(list)
-        for number, group in enumerate(groups):
-            for key in group:
-                with suppress(OSError):  # The check names a missing file.
-                    alike[number, test(paths[key])].append(key)
-        groups = [group for (_, result), group in alike.items() if result and len(group) > 1]
+        for key in (key for group in groups for key in group):
+            with suppress(OSError):  # The check names a missing file.
+                alike[test(paths[key])].append(key)
+        groups = [group for result, group in alike.items() if result and len(group) > 1]
     return groups
 
 
-# Text
+def read_file(path: Path, kind: str) -> bytes:
+    """`kind` is one of `limits.MAX_BYTES`."""
+    require_bytes(path.stat().st_size, kind, path)
+    return path.read_bytes()
 
 
 def read_lines(path: Path) -> Iterator[str]:
     """The lines of a table or list, with their line ends."""
-    require_size(path, MAX_TABLE_BYTES, "a table or list")
+    require_bytes(path.stat().st_size, "a table or list", path)
     with path.open("rb") as content:
         if sum(chunk.count(b"\n") for chunk in iter(partial(content.read, MAX_LINE), b"")) > MAX_ROWS:
             raise ValueError(f"{path} is past the limit of {MAX_ROWS:,} rows.")
@@ -149,43 +151,38 @@ def read_lines(path: Path) -> Iterator[str]:
                     raise ValueError(f"{path}, line {number} is past the limit of {MAX_LINE:,} characters.")
                 yield line
         except UnicodeDecodeError:
-            raise _not_utf8(path) from None
+            raise ValueError(f"{path} {_NOT_UTF8}") from None
 
 
 def parse_json(content: str | bytes, where: object, **options: Any) -> Any:
-    try:
+    with parsing(f"{where} is not valid JSON"):
         return json.loads(content, **options)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{where} is not valid JSON: {error}.") from None
 
 
 def parse_xml(content: bytes, path: Path) -> ElementTree.Element:
     if b"<!ENTITY" in content.replace(b"\0", b""):  # They can expand a small file without bound.
         raise ValueError(f"{path} defines XML entities, which an annotation may not.")
-    try:
+    with parsing(f"{path} is not valid XML", ElementTree.ParseError):
         return ElementTree.fromstring(content.lstrip())
-    except (ElementTree.ParseError, LookupError, ValueError) as error:
-        raise ValueError(f"{path} is not valid XML: {error}.") from None
-
-
-def _not_utf8(path: Path) -> ValueError:
-    return ValueError(f'{path} is not UTF-8 text. Save it with that encoding ("CSV UTF-8" in a spreadsheet).')
 
 
 class Bundle:
-    """The files of an export, by their sorted relative names. A zip archive is read where it lies."""
+    """The files of a folder or a zip archive, by their sorted relative names. It is read where it lies."""
 
     def __init__(self, root: Path, names: Iterable[str] | None = None) -> None:
         self.root, self.archive, self._unpacked = root, None, 0
         if root.is_file():
-            try:
+            with parsing(f"{root} is not a zip archive, or is cut short", zipfile.BadZipFile):
                 self.archive = zipfile.ZipFile(root)
-            except zipfile.BadZipFile:
-                raise ValueError(f"{root} is not a zip archive, or is cut short.") from None
             entries = [entry for entry in self.archive.infolist() if not entry.is_dir()]
             self._members = {entry.filename.replace("\\", "/"): entry for entry in entries}
             names = [name for name in self._members if not any(map(is_system_name, name.split("/")))]
         self.names = sorted(walk(root) if names is None else names)
+
+    @staticmethod
+    def top_of(folder: Path) -> "Bundle":
+        """Without the files in its sub-folders."""
+        return Bundle(folder, [path.name for path in folder.iterdir() if path.is_file()])
 
     def named(self, *file_names: str) -> list[str]:
         """The files with one of these names, given in lower case, in any folder: the shallowest first."""
@@ -195,23 +192,23 @@ class Bundle:
     def ending(self, *suffixes: str) -> list[str]:
         return [name for name in self.names if name.lower().endswith(suffixes)]
 
-    def read(self, name: str, limit: int = MAX_TABLE_BYTES) -> bytes:
-        path = self.root / name
-        require_size(path, limit, "such a file", self._members[name].file_size if self.archive else None)
+    def read(self, name: str, kind: str = "a table or list") -> bytes:
         if self.archive is None:
-            return path.read_bytes()
+            return read_file(self.root / name, kind)
         self._unpacked += self._members[name].file_size
-        require_size(self.root, MAX_JSON_BYTES, "the labels in an archive", self._unpacked)
-        try:
+        require_bytes(self._members[name].file_size, kind, self.root / name)
+        require_bytes(self._unpacked, "the labels in an archive", self.root)
+        damage = (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError)
+        with parsing(f"{self.root / name} cannot be unpacked", *damage):
             return self.archive.read(self._members[name])
-        except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
-            raise ValueError(f"{path} cannot be unpacked: {error}.") from None
 
-    def text(self, name: str) -> str:
+    def lines(self, name: str) -> dict[int, str]:
+        """Those that hold anything, stripped, by their numbers."""
         try:
-            return self.read(name).decode("utf-8-sig")
+            lines = map(str.strip, self.read(name).decode("utf-8-sig").splitlines())
         except UnicodeDecodeError:
-            raise _not_utf8(self.root / name) from None
+            raise ValueError(f"{self.root / name} {_NOT_UTF8}") from None
+        return {number: line for number, line in enumerate(lines, 1) if line}
 
     def close(self) -> None:
         if self.archive:

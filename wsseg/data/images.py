@@ -2,42 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from wsseg.data.decoders import (
-    DICOM_SUFFIXES,
-    HEIC_SUFFIXES,
-    Decoder,
-    Header,
-    PillowDecoder,
-    Raster,
-    open_image,
-)
+from wsseg.data.decoders import DICOM_SUFFIXES, Header, PillowDecoder, Raster, open_image
+from wsseg.data.faults import parsing, unless_faulty
 from wsseg.data.files import walk
 from wsseg.data.limits import require_pixels
-from wsseg.data.pixels import PixelFormat
+from wsseg.data.masks import distinct_values
+from wsseg.data.pixels import PixelFormat, sample_of
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 # HEIC cannot be decoded. It is listed so that such images are named instead of passed over.
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".avif"),
-    *(".ppm", ".pgm", *DICOM_SUFFIXES, *HEIC_SUFFIXES),
-)
-FLAT_LEVELS = 8  # An image with fewer of the 256 has lost its contrast.
-TAKEN_FOR_TRANSPARENCY = (
-    "is taken for transparency, and laid over white. "
+IMAGE_SUFFIXES: tuple[str, ...] = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff")
+IMAGE_SUFFIXES += (".webp", ".gif", ".avif", ".ppm", ".pgm", *DICOM_SUFFIXES, ".heic", ".heif")
+_TRANSPARENT = (
+    "has a last band that is taken for transparency, and laid over white. "
     "If it holds data, such as near infrared, train with data.bands=[1,2,3]."
 )
+ANOTHER_RANGE = "Give another with data.range=[<black>,<white>]."
+_FLAT_LEVELS = 8  # An image with fewer of the 256 has lost its contrast.
 _DEFAULT = PixelFormat()
 
 Source = str | Path | Image.Image | np.ndarray
@@ -46,6 +37,7 @@ Source = str | Path | Image.Image | np.ndarray
 class Bands(NamedTuple):
     """The bands of an image that are read, before scaling."""
 
+    name: object  # for messages
     values: np.ndarray  # (H, W, 1 or 3)
     no_data: np.ndarray | None  # bool (H, W); None if every pixel has data
     white: int | None
@@ -58,14 +50,26 @@ class Bands(NamedTuple):
 
     def as_rgb(self, pixels: PixelFormat, fill: bool = False) -> np.ndarray:
         """uint8 (H, W, 3). No-data is black or, with `fill`, the mean colour, which shows no class."""
-        if self.no_data is None:
-            levels = pixels.scale(self.values, self.white)
-        else:
+        with parsing(f"{self.name} cannot be read", MemoryError):
+            levels = data = pixels.scale(self.with_data(), self.white)
+        if self.no_data is not None:
             levels = np.zeros(self.values.shape, np.uint8)
-            if not self.no_data.all():
-                data = levels[~self.no_data] = pixels.scale(self.with_data(), self.white)[:, 0]
-                levels[self.no_data] = data.mean(axis=0).round() if fill else 0
+            levels[~self.no_data] = data[:, 0]
+            levels[self.no_data] = data[:, 0].mean(axis=0).round() if fill and data.size else 0
         return np.ascontiguousarray(levels if levels.shape[2] == 3 else np.dstack([levels] * 3))
+
+    def losses(self, image: np.ndarray, pixels: PixelFormat) -> list[str]:
+        """What is lost in the `image` of `as_rgb`, and the key against it. Each text follows a name."""
+        found = [] if self.header.has_alpha and self.no_data is not None else left_out(self.header, pixels)
+        if self.is_transparent and not pixels.tiff_alpha:
+            found.append(_TRANSPARENT)
+        if self.header.is_deep:
+            levels = distinct_values(image.reshape(len(image), -1))
+            is_flat = len(levels) < _FLAT_LEVELS <= len(np.unique(sample_of(self.with_data())))
+            if is_flat or (pixels.range is None and 0 < max(levels) <= 16):
+                low, high = pixels.range or (0, self.white or 65535)
+                found.append(f"is nearly flat in the range {low:g} to {high:g}. {ANOTHER_RANGE}")
+        return found
 
 
 class Decoded(NamedTuple):
@@ -98,15 +102,10 @@ def is_photo(folder: str | Path, name: str) -> bool:
     """By its extension or, as scanners name files `IM0001` or `1.2.840.7`, by DICOM's mark in its header."""
     if name.lower().endswith(IMAGE_SUFFIXES):
         return True
-    path = os.path.join(folder, name)
-    if (
-        os.path.splitext(name)[1][1:2].isalpha()
-        or name.lower().endswith("dicomdir")
-        or not os.path.isfile(path)
-    ):
-        return False
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        return file.read(132)[128:] == b"DICM"
+    path, has_extension = os.path.join(folder, name), os.path.splitext(name)[1][1:2].isalpha()
+    if not has_extension and not name.lower().endswith("dicomdir") and os.path.isfile(path):
+        with unless_faulty(), open(path, "rb") as file:
+            return file.read(132)[128:] == b"DICM"
     return False
 
 
@@ -124,9 +123,9 @@ def read_photo(path: str | Path, pixels: PixelFormat | None = None) -> Tensor:
         >>> image = read_photo("scan.png", PixelFormat(range=(0, 4095)))
     """
     pixels = pixels or _DEFAULT
-    with open_bands(path, pixels) as bands:
-        image = bands.as_rgb(pixels)
-    _warn_of_losses(path, bands, image, pixels)
+    bands = read_bands(path, pixels)
+    image = bands.as_rgb(pixels)
+    _warn_of_losses(bands, image, pixels)
     return as_tensor(image)
 
 
@@ -138,19 +137,17 @@ def read_image(source: Source, pixels: PixelFormat, least_size: tuple[int, int] 
         pixels: The model's format.
         least_size: A JPEG file may be decoded smaller, down to this upright (H, W).
     """
-    name = source if isinstance(source, str | Path) else "The image"
-    with open_bands(source, pixels, least_size) as bands:
-        image = bands.as_rgb(pixels, fill=True)
+    bands = read_bands(source, pixels, least_size)
+    image = bands.as_rgb(pixels, fill=True)
     if mismatch := pixels.depth_mismatch(bands.with_data(), bands.white):
-        raise ValueError(f"{name} {mismatch}.")
-    _warn_of_losses(name, bands, image, pixels)
+        raise ValueError(f"{bands.name} {mismatch}.")
+    _warn_of_losses(bands, image, pixels)
     return Decoded(as_tensor(image), bands.no_data, bands.header.size)
 
 
 def read_quietly(source: Source, pixels: PixelFormat) -> Tensor:
     """As `read_photo`, for an image whose warnings the user has had."""
-    with open_bands(source, pixels) as bands:
-        return as_tensor(bands.as_rgb(pixels))
+    return as_tensor(read_bands(source, pixels).as_rgb(pixels))
 
 
 def photo_from_pil(image: Image.Image, pixels: PixelFormat | None = None) -> Tensor:
@@ -165,11 +162,6 @@ def photo_from_pil(image: Image.Image, pixels: PixelFormat | None = None) -> Ten
         torch.Size([3, 2, 4])
     """
     return read_quietly(image, pixels or _DEFAULT)
-
-
-def photo_from_array(values: np.ndarray, pixels: PixelFormat | None = None) -> Tensor:
-    """Integers or floats, (H, W) or (H, W, bands), as `read_photo` would give them: uint8 (3, H, W)."""
-    return read_quietly(values, pixels or _DEFAULT)
 
 
 def photo_size(path: str | Path) -> tuple[int, int]:
@@ -190,99 +182,69 @@ def verify_image(path: Path, pixels: PixelFormat = _DEFAULT, decode: bool = Fals
     with open_image(path) as decoder:
         header = decoder.header
         pixels.indices(header.bands * header.pages)
-        if not decoder.is_whole() or decode or (header.is_deep and pixels.range is None):
-            decoder.reduce_to((1, 1))  # A JPEG is read to its end, but decoded at an eighth of its size.
-            _choose_bands(decoder.read(), header, pixels).as_rgb(pixels)
-        return header
+        is_whole = decoder.is_whole()
+    if decode or not is_whole or (header.is_deep and pixels.range is None):
+        read_bands(path, pixels, (1, 1)).as_rgb(pixels)  # A JPEG is read whole, at an eighth of its size.
+    return header
 
 
-@contextlib.contextmanager
-def open_bands(
-    source: Source, pixels: PixelFormat, least_size: tuple[int, int] | None = None
-) -> Iterator[Bands]:
-    """An image's chosen bands. A ValueError within the block is given the image's name."""
-    if isinstance(source, Image.Image | np.ndarray):
-        width, height = source.size if isinstance(source, Image.Image) else source.shape[1::-1]
-        require_pixels(width, height, "The image")
-        try:
-            yield _bands_in_memory(source, pixels)
-        except (ValueError, OSError) as error:
-            raise ValueError(f"The image cannot be read: {error}.") from None
-        return
-    with open_image(source) as decoder:
-        if least_size:
-            decoder.reduce_to(least_size)
-        yield _choose_bands(decoder.read(), decoder.header, pixels)
+def read_bands(source: Source, pixels: PixelFormat, least_size: tuple[int, int] | None = None) -> Bands:
+    if isinstance(source, str | Path):
+        with open_image(source, None, least_size) as decoder:
+            return _choose_bands(source, decoder.read(), decoder.header, pixels)
+    width, height = source.size if isinstance(source, Image.Image) else source.shape[1::-1]
+    require_pixels(width, height, "The image")
+    with parsing("The image cannot be read", OSError):
+        if isinstance(source, Image.Image):
+            decoder = PillowDecoder(source)
+            return _choose_bands("The image", decoder.read(), decoder.header, pixels)
+        values = np.atleast_3d(source).copy()  # The caller may refill it.
+        if values.dtype.kind == "f" and values.shape[2] == 4 and pixels.range is None:
+            values = pixels.scale(values)  # RGBA from 0 to 1, as Matplotlib reads a PNG
+        count, is_deep = values.shape[2], values.dtype != np.uint8
+        header = Header((height, width), count, 1, is_deep, has_alpha=count == 4 and not is_deep)
+        return _choose_bands("The image", Raster(values), header, pixels)
 
 
-def _bands_in_memory(source: Image.Image | np.ndarray, pixels: PixelFormat) -> Bands:
-    if isinstance(source, Image.Image):
-        decoder: Decoder = PillowDecoder(source)
-        return _choose_bands(decoder.read(), decoder.header._replace(pages=1), pixels)
-    values = np.atleast_3d(source).copy()  # The caller may refill it.
-    if values.dtype.kind == "f" and values.shape[2] == 4 and pixels.range is None:
-        values = pixels.scale(values)  # RGBA from 0 to 1, as Matplotlib reads a PNG
-    height, width, count = values.shape
-    is_deep = values.dtype != np.uint8
-    return _choose_bands(
-        Raster(values), Header((height, width), count, 1, is_deep, count == 4 and not is_deep), pixels
-    )
-
-
-def _choose_bands(raster: Raster, header: Header, pixels: PixelFormat) -> Bands:
+def _choose_bands(name: object, raster: Raster, header: Header, pixels: PixelFormat) -> Bands:
     values, no_data, palette, white = raster
     values = values if palette is None else palette[values[..., 0]]
+    alpha = values[..., header.bands - 1]
     if _lays_over_white(header, pixels):
         layer = Image.fromarray(_DEFAULT.scale(values[..., : header.bands])).convert("RGBA")
         image = Image.new("RGB", layer.size, "white")
         image.paste(layer, mask=layer)
-        return Bands(np.array(image), None, None, header, bool(values[..., header.bands - 1].min() < 255))
+        return Bands(name, np.array(image), None, None, header, bool(alpha.min() < 255))
 
     gaps = [] if no_data is None else [no_data]
     if header.has_alpha and header.is_tiff and header.bands not in (pixels.bands or ()):
-        alpha = values[..., header.bands - 1]
         # Sensors store near infrared as alpha too. Only a band of two levels marks no-data.
         gaps += [alpha == 0] if ((alpha == 0) | (alpha == alpha.max())).mean() > 0.9 and alpha.any() else []
     indices = pixels.indices(values.shape[2] if pixels.bands else header.bands)
     values = values if indices == list(range(values.shape[2])) else values[..., indices]
     gaps += [np.isnan(values).all(axis=2)] if values.dtype.kind == "f" else []
     no_data = np.logical_or.reduce(gaps) if any(gap.any() for gap in gaps) else None
-    return Bands(values, no_data, white, header)
+    return Bands(name, values, no_data, white, header)
 
 
 def _lays_over_white(header: Header, pixels: PixelFormat) -> bool:
     return header.has_alpha and pixels.bands is None and (pixels.tiff_alpha or not header.is_tiff)
 
 
-def left_out(header: Header, pixels: PixelFormat) -> str:
-    """The pages or bands of a file that are not read, or ""."""
+def left_out(header: Header, pixels: PixelFormat) -> list[str]:
+    """The part of `Bands.losses` that the header tells: pages or bands that are not read."""
+    cure = "choose one or three with data.bands."
     if header.pages > 1 and (pixels.bands is None or max(pixels.bands) <= header.bands > 1):
-        return (
-            f"has {header.pages} pages, of which only the first is read. Save each page as a file, or, "
-            "if the pages are bands of one image, choose one or three with data.bands"
-        )
+        return [f"has {header.pages} pages, of which the first is read. Save each as a file, or {cure}"]
     if header.bands not in (1, 3) and pixels.bands is None and not _lays_over_white(header, pixels):
         read = "the first three are read as RGB" if header.bands > 3 else "the first is read"
-        return (
-            f"has {header.bands} bands, of which {read}. Choose one or three with data.bands, counted from 1"
-        )
-    return ""
+        return [f"has {header.bands} bands, of which {read}. Counting from 1, {cure}"]
+    return []
 
 
-def _warn_of_losses(name: object, bands: Bands, image: np.ndarray, pixels: PixelFormat) -> None:
-    """What is lost on the way from `bands` to the 8-bit `image`. A warning with no name is shown once."""
-    header, found = bands.header, []
-    if (text := left_out(header, pixels)) and not (header.has_alpha and bands.no_data is not None):
-        found.append(f"{name} {text}.")
-    if bands.is_transparent and not pixels.tiff_alpha:
-        found.append(f"The last band of an image {TAKEN_FOR_TRANSPARENCY}")
-    if header.is_deep and pixels.range is None and 0 < image.max() <= 16:
-        found.append(f"{name} is nearly black, as it is read with no data.range.")
-    if header.is_deep and pixels.range and np.ptp(image) < FLAT_LEVELS:
-        found.append(
-            f"{name} is nearly flat in the range {pixels.range[0]:g} to {pixels.range[1]:g} (data.range)."
-        )
-    if pixels.in_colour and header.bands == bands.values.shape[2] == 1:
-        found.append("An image is grey, but the model was trained on colour images. Its mask may be poor.")
-    for text in found:
-        warnings.warn(text, stacklevel=3)
+def _warn_of_losses(bands: Bands, image: np.ndarray, pixels: PixelFormat) -> None:
+    """Python shows each text once, so what holds for whole folders is said with no name."""
+    for text in bands.losses(image, pixels):
+        warnings.warn(f"{'An image' if text == _TRANSPARENT else bands.name} {text}", stacklevel=3)
+    if pixels.in_colour and bands.header.bands == bands.values.shape[2] == 1:
+        warnings.warn("An image is grey, unlike the training images. Its mask may be poor.", stacklevel=3)

@@ -1,34 +1,32 @@
 """`data.train_masks`, `data.train_boxes` and `data.train_points`: labels to learn from, beside the tags."""
 
-import contextlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from posixpath import splitext
+from typing import Any
 
 from wsseg.config.data import DataSettings
 from wsseg.data.classes import ClassList
 from wsseg.data.dataset import PhotoSet
-from wsseg.data.faults import LISTED, Faults, some_of
+from wsseg.data.faults import LISTED, Faults, some_of, unless_faulty
 from wsseg.data.files import given_path, texts
-from wsseg.data.label_matching import KINDS, read_labels
+from wsseg.data.formats.annotation import Annotation
+from wsseg.data.formats.coordinates import judge_units
+from wsseg.data.formats.exports import read_export
+from wsseg.data.images import IMAGE_SUFFIXES
 from wsseg.data.labels_folder import MARKER, SPLIT, LabelsFolder
+from wsseg.data.mask_files import MaskFile, with_white_unless_numbered
+from wsseg.data.masks import require_fit
 from wsseg.data.names import FileIndex
-from wsseg.data.records import LabelSource, Record, Split
+from wsseg.data.pairing import join_parts, owners_of_mask
+from wsseg.data.records import LabelSource, MaskSource, Record, Split
 
+KINDS = ("masks", "boxes", "points")
 _Records = Mapping[str, Record]
-
-
-@dataclass
-class _Matched(Faults):
-    """All the labels, by their images' names."""
-
-    sources: dict[str, LabelSource] = field(default_factory=dict)
-    folder: LabelsFolder = field(default_factory=LabelsFolder)
-    drawn: set[str] = field(default_factory=set)  # the images of `sources` that a person has worked on
-
-    def add(self, name: str, **label: object) -> None:
-        self.sources[name] = replace(self.sources.get(name, LabelSource()), **label)  # type: ignore[arg-type]
+_Found = Mapping[str, Mapping[str, Annotation]]  # by image, and by each name that the export has for it
 
 
 class UserLabels:
@@ -40,115 +38,163 @@ class UserLabels:
     """
 
     def __init__(self, settings: DataSettings, may_be_gone: bool) -> None:
-        self._settings, self._matched, self._labels_all = settings, _Matched(), False
-        self._paths: list[tuple[str, Path]] = []
-        self._is_read = False
+        self._settings, self._faults, self._folder = settings, Faults(), LabelsFolder()
+        self.paths: list[tuple[str, Path]] = []  # each with its kind
+        self._records: _Records = {}
+        self._sources: dict[str, LabelSource] = {}
+        self._drawn: set[str] = set()  # the images of `_sources` that a person has worked on
+        self._labels_all = False
         for kind in KINDS:
-            with (Faults() if may_be_gone else self._matched).collecting():
-                for given in texts(getattr(settings, f"train_{kind}")):
-                    self._paths.append((kind, given_path(f"train_{kind}", given, settings.root)))
-        self.paths = [path for _, path in self._paths]
+            for given in texts(getattr(settings, f"train_{kind}")):
+                with (Faults() if may_be_gone else self._faults).collecting():
+                    self.paths.append((kind, given_path(f"train_{kind}", given, settings.root)))
 
     def split_file(self) -> Path | None:
         """The split that a folder of `wsseg-label` keeps."""
-        files = (path / SPLIT for path in self.paths if (path / MARKER).exists())
+        files = [path / SPLIT for _, path in self.paths if (path / MARKER).exists()]
         return next(filter(Path.exists, files), None)
 
     def wishes(self, records: _Records, classes: Sequence[str]) -> list[dict[str, str]]:
         """The sides that the labels need: val for the masks that are kept for scoring, then train."""
-        matched = self._match(records, classes)
-        self._labels_all = matched.drawn >= records.keys()  # A score then matters more than a few labels.
-        trained = () if self._labels_all else matched.drawn
-        return [dict.fromkeys(matched.folder.scoring, "val"), dict.fromkeys(trained, "train")]
+        self._read(records, classes)
+        self._labels_all = self._drawn >= records.keys()  # A score then matters more than a few labels.
+        trained = () if self._labels_all else self._drawn
+        return [dict.fromkeys(self._folder.scoring, "val"), dict.fromkeys(trained, "train")]
 
-    def add_to(self, photo_set: PhotoSet) -> None:
-        """Have its splits carry the labels, the corrected tags and the masks that are kept for scoring."""
-        if not (self._paths or self._matched.errors):
-            return
+    def added_to(self, photo_set: PhotoSet) -> Callable[[str], Split]:
+        """Its `read_split`, with the labels, the corrected tags and the masks that are kept for scoring."""
         read_split = photo_set.read_split
+        if not (self.paths or self._faults.errors):
+            return read_split
 
         @cache
         def labelled() -> dict[str, Split]:
             splits = {}
             for name in photo_set.split_names:
-                with contextlib.suppress(ValueError, OSError):  # It is raised when the split is asked for.
+                with unless_faulty():  # It is raised when the split is asked for.
                     split = read_split(name)
                     splits[name] = Split(list(split.errors), list(split.warnings), list(split.records))
             self._label(splits, photo_set.classes)
             return splits
 
-        photo_set.read_split = lambda name: labelled().get(name) or read_split(name)
+        return lambda name: labelled().get(name) or read_split(name)
 
     def _label(self, splits: Mapping[str, Split], classes: Sequence[str]) -> None:
-        train, val = splits.get("train", Split()), splits.get("val", Split())
+        train = splits.get("train", Split())
         # Where names repeat between splits, a label to train on is the training image's.
-        records = {record.name: record for split in (*splits.values(), train) for record in split.records}
-        matched = self._match(records, classes)
-        train.errors += matched.errors
-        train.warnings += matched.warnings
-        matched.folder.move_images(splits)
-        for split in splits.values():
-            split.records = list(map(matched.folder.corrected, split.records))
-        scoring, sources = matched.folder.scoring, matched.sources
-        val.records = [
-            one.with_mask(scoring[one.name]) if one.name in scoring else one for one in val.records
-        ]
+        self._read({one.name: one for split in (*splits.values(), train) for one in split.records}, classes)
+        train.errors += self._faults.errors
+        train.warnings += self._faults.warnings
+        self._folder.apply(splits)
         train.records = [
-            replace(one, label_source=sources[one.name]) if one.name in sources else one
+            replace(one, label_source=self._sources[one.name]) if one.name in self._sources else one
             for one in train.records
         ]
-
-        unused = matched.drawn - {record.name for record in train.records}
-        held_out = [
-            f"{one.name} ({name})" for name in splits for one in splits[name].records if one.name in unused
-        ]
+        unused = self._drawn - {record.name for record in train.records}
+        sides = {one.name: name for name in splits for one in splits[name].records if one.name in unused}
+        held_out = [f"{image} ({side})" for image, side in sides.items()]
         if held_out and self._labels_all:
-            train.warnings.append(
-                "Every image has labels to learn from. Those of the val images are not used."
-            )
+            train.warnings.append("Every image has labels to learn from. Those of val images are not used.")
         elif held_out:
             train.errors.append(
                 f"There are labels for images that are held out for scoring: {some_of(held_out, LISTED)}. "
                 "Take those labels out, or mark their images train in a `split` column."
             )
 
-    def _match(self, records: _Records, classes: Sequence[str]) -> _Matched:
-        """Reads the labels, once."""
-        matched = self._matched
-        if self._is_read or not self._paths:
-            return matched
-        self._is_read = True
-        known = ClassList(classes, "the data's classes")
+    def _read(self, records: _Records, class_names: Sequence[str]) -> None:
+        if self._records or not self.paths:
+            return
+        self._records, classes, folder = records, ClassList(class_names, "the data's classes"), self._folder
         images = FileIndex(Path(self._settings.root or "the data"), records)
-        for kind, path in self._paths:
-            with matched.collecting():
+        fields: dict[str, dict[str, Any]] = defaultdict(dict)  # of each image's `LabelSource`
+        for kind, path in self.paths:
+            with self._faults.collecting():
                 if (path / MARKER).is_file():
                     has_background = self._settings.background is not False
-                    for name, mask in matched.folder.read(path, known, has_background).items():
-                        matched.add(name, mask=mask, is_exact=True)
+                    for name, file in folder.read(path, classes, has_background).items():
+                        fields[name].update(mask=file, is_exact=True)
                     continue
-                for name, label in read_labels(path, kind, records, images, known, matched).items():
-                    matched.add(
-                        name, **{"mask": label, "is_exact": False} if kind == "masks" else {kind: label}
-                    )
-        gone = {*matched.sources, *matched.folder.tags, *matched.folder.scoring}.difference(
-            records, matched.folder.joined
-        )
-        matched.warn("There are labels for images that are not in the data: {}.", sorted(gone))
-
+                found = _match(path, kind, images, classes, self._faults)
+                if kind == "masks":
+                    for name, mask in _masks(found, records, classes, self._faults).items():
+                        fields[name].update(mask=mask, is_exact=False)
+                else:
+                    for name, places in _places(found, records, kind, self._faults).items():
+                        fields[name][kind] = places
+        self._sources = {name: LabelSource(**own) for name, own in fields.items()}
+        gone = {*fields, *folder.tags, *folder.scoring}.difference(records, folder.joined)
+        self._faults.warn("There are labels for images that are not in the data: {}.", sorted(gone))
         # An export with blank masks for tagged images lists a whole project. Its blank masks say nothing.
-        blank = {
-            name
-            for name in matched.sources.keys() - gone
-            if _is_blank(matched.sources[name], records.get(name))
-        }
-        lists_all = any(records[name].tags for name in blank)
-        matched.drawn = matched.sources.keys() - blank if lists_all else set(matched.sources)
-        return matched
+        blank = set(filter(self._is_blank, fields.keys() & records.keys()))
+        self._drawn = fields.keys() - blank if any(records[name].tags for name in blank) else set(fields)
+
+    def _is_blank(self, name: str) -> bool:
+        source = self._sources[name]
+        if source.mask and not (source.is_exact or source.boxes or source.points):
+            with unless_faulty():
+                return not source.mask.draw(self._records[name].read_size).any()
+        return False
 
 
-def _is_blank(source: LabelSource, record: Record | None) -> bool:
-    if record and source.mask and not (source.is_exact or source.boxes or source.points):
-        with contextlib.suppress(ValueError, OSError):  # The check names a bad mask.
-            return not source.mask.draw(record.read_size).any()
-    return False
+def _match(path: Path, kind: str, images: FileIndex, classes: ClassList, faults: Faults) -> _Found:
+    """An export's annotations. A label that is lost would go unnoticed, so that is an error."""
+    key, before, reasons = f"data.train_{kind}", len(faults.errors), []
+    found: dict[str, dict[str, Annotation]] = defaultdict(dict)
+    for written, annotation in read_export(path, kind, classes, faults).items():
+        stem = splitext(written)[0] if written.lower().endswith(IMAGE_SUFFIXES) else written
+        if annotation.is_typed:
+            names = images.find(written)
+        elif isinstance(annotation.mask, MaskFile):
+            names = owners_of_mask(stem, images)
+        else:
+            names = images.owners(written) or images.owners(stem)
+        if len(names) == 1:
+            found[names[0]][written] = annotation
+        elif annotation.is_typed or annotation.kinds():
+            reasons.append(f"{key}: {images.why_not(written, names)}")
+    faults.errors += reasons[:LISTED]
+    if len(reasons) > LISTED:
+        faults.errors.append(f"{key}: {len(reasons):,} names in all fit no one image.")
+    held = {each for own in found.values() for annotation in own.values() for each in annotation.kinds()}
+    if held and kind not in held:
+        raise ValueError(f"{path} holds no {kind}: give it as data.train_{min(held, key=KINDS.index)}.")
+    if not found and len(faults.errors) == before:
+        raise ValueError(f"{key}: {path} holds no labels.")
+    return found
+
+
+def _masks(found: _Found, records: _Records, classes: ClassList, faults: Faults) -> dict[str, MaskSource]:
+    files, drawings = {}, {}
+    for name, annotations in found.items():
+        masks = {written: mask for written, one in annotations.items() if (mask := one.mask_to_learn())}
+        with faults.collecting():
+            if parts := {written: mask for written, mask in masks.items() if isinstance(mask, MaskFile)}:
+                files[name] = join_parts(name, parts, classes)
+            elif len(masks) > 1:
+                raise ValueError(f"{name} has several masks to train on: {some_of(list(masks))}. Keep one.")
+            elif masks:
+                [drawings[name]] = masks.values()
+    files = with_white_unless_numbered(files, {name: records[name].tags for name in files}, True)
+    if any(mask.white for mask in files.values()):
+        faults.warnings.append("data.train_masks hold no class numbers, so white is an image's one tag.")
+    return {**drawings, **files}
+
+
+def _places(found: _Found, records: _Records, kind: str, faults: Faults) -> dict[str, tuple]:
+    """Each image's boxes or points, in its pixels."""
+    places, typed, sides = defaultdict[str, tuple](tuple), [], []
+    for name, annotations in found.items():
+        with faults.collecting():
+            for annotation in annotations.values():
+                if annotation.kinds():
+                    size = records[name].read_size()
+                    require_fit(annotation.path, annotation.size or size, size)
+                    annotation = annotation.in_pixels(*size)
+                    typed += [annotation] if annotation.is_typed else []
+                    sides.append(max(size))
+                places[name] += annotation.boxes() if kind == "boxes" else tuple(annotation.points)
+    if typed:
+        judge_units(typed, min(sides), faults)
+    # No box means no object, unless a tagged image has none: the tool then lists untouched images.
+    lists_all = not typed and any(records[name].tags for name in places if not places[name])
+    return {name: own for name, own in places.items() if own or (kind == "boxes" and not lists_all)}

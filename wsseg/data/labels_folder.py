@@ -38,52 +38,42 @@ class LabelsFolder:
         with parsing(folder / MARKER):
             names = ["background" if has_background else "__ignore__", *map(str, marker["classes"])]
             for image, tags in marker.get("tags", {}).items():
-                self.tags[image] = {
-                    value - 1 for value in map(classes.mask_value, tags) if 0 < value < IGNORED
-                }
+                values = map(classes.mask_value, tags)
+                self.tags[image] = {value - 1 for value in values if 0 < value < IGNORED}
         self.judged |= {label for label in map(classes.index, names) if label is not None}
         legend = Legend(MARKER, classes, dict(enumerate(names)), {})
 
-        def files(name: str) -> dict[str, Path]:
-            return {
-                file: folder / name / file
-                for file in (walk(folder / name) if (folder / name).is_dir() else ())
-            }
-
         def masks(name: str) -> dict[str, MaskFile]:
-            pngs = {file[:-4]: path for file, path in files(name).items() if file.endswith(".png")}
-            return {image: MaskFile(path, len(classes.names), legend=legend) for image, path in pngs.items()}
+            files = walk(folder / name, [".png"]) if (folder / name).is_dir() else []
+            count = len(classes.names)
+            return {file[:-4]: MaskFile(folder / name / file, count, legend=legend) for file in files}
 
-        joined = {f"{JOINED}/{file}": path for file, path in files(JOINED).items()}
-        self.joined |= {name: path for name, path in joined.items() if name in self.tags}
+        joined = walk(folder / JOINED) if (folder / JOINED).is_dir() else []
+        self.joined |= {name: folder / name for file in joined if (name := f"{JOINED}/{file}") in self.tags}
         self.scoring |= masks(SCORING)
         return masks(MASKS)
 
-    def corrected(self, record: Record) -> Record:
-        if record.name not in self.tags:
-            return record
-        return replace(record, tags=tuple(sorted(self.tags[record.name] | set(record.tags) - self.judged)))
-
-    def move_images(self, splits: Mapping[str, Split]) -> None:
+    def apply(self, splits: Mapping[str, Split]) -> None:
         """Images with masks for scoring go to val. Those that joined train, but for copies of val's."""
         train, val = splits.get("train", Split()), splits.get("val", Split())
         moving = self.scoring.keys() - {record.name for record in val.records}
         val.records += [record for record in train.records if record.name in moving]
         train.records = [record for record in train.records if record.name not in moving]
-        if not self.joined:
-            return
-        held_out = [record for name in splits if name != "train" for record in splits[name].records]
-        paths = {record.name: record.path for record in held_out if isinstance(record, FileRecord)}
-        leaks = {
-            name
-            for group in find_copies(paths | self.joined)
-            if not paths.keys().isdisjoint(group)
-            for name in group
-        }
-        train.warn(
-            "Images that joined are copies of held-out ones, and are left out: {}.",
-            sorted(leaks - paths.keys()),
-        )
-        train.records += [
-            FileRecord(name, (), self.joined[name]) for name in sorted(self.joined.keys() - leaks)
-        ]
+        for index, record in enumerate(val.records):
+            if record.name in self.scoring:
+                val.records[index] = replace(record, mask=self.scoring[record.name])  # type: ignore[call-arg]
+        if self.joined:
+            held_out = [record for name in splits if name != "train" for record in splits[name].records]
+            paths = {record.name: record.path for record in held_out if isinstance(record, FileRecord)}
+            copies = [set(group) for group in find_copies(paths | self.joined)]
+            leaks = {name for group in copies if group & paths.keys() for name in group - paths.keys()}
+            train.warn("Images that joined are copies of held-out ones, and are left out: {}.", sorted(leaks))
+            joining = sorted(self.joined.keys() - leaks)
+            train.records += [FileRecord(name, (), self.joined[name]) for name in joining]
+        for split in splits.values():
+            split.records = list(map(self._corrected, split.records))
+
+    def _corrected(self, record: Record) -> Record:
+        if record.name not in self.tags:
+            return record
+        return replace(record, tags=tuple(sorted(self.tags[record.name] | set(record.tags) - self.judged)))

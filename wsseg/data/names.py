@@ -17,27 +17,20 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation", "valset"), "val"),
     **dict.fromkeys(("test", "testing", "testset"), "test"),
 }
-_IMAGE_WORDS = {
-    *("images", "image", "imgs", "img", "photos", "jpegimages", "jpg", "jpeg", "png", "tif", "input", "rgb"),
-}
-_MASK_WORDS = {
-    *("masks", "mask", "gt", "gts", "groundtruth", "truth", "labels", "label", "annotations", "annotation"),
-    *("ann", "anno", "annot", "seg", "segmentation", "segmentations", "cls"),
-}
-_RESULT_WORDS = {
-    *("pred", "preds", "predict", "predicted", "prediction", "predictions", "pseudo", "result", "results"),
-    *("output", "outputs", "overlay", "overlays", "heatmaps", "vis", "visualizations", "visualisations"),
-}
-_PLAIN_WORDS = (
-    _IMAGE_WORDS | _MASK_WORDS | {"set", "data", "dataset", "dir", "split", "public", "ground", "class"}
-)
+_IMAGE_WORDS = {"images", "image", "imgs", "img", "photos", "jpegimages", "input", "rgb"}
+_IMAGE_WORDS |= {"jpg", "jpeg", "png", "tif"}
+_MASK_WORDS = {"masks", "mask", "gt", "gts", "groundtruth", "truth", "labels", "label", "cls", "seg"}
+_MASK_WORDS |= {"annotations", "annotation", "ann", "anno", "annot", "segmentation", "segmentations"}
+_RESULT = re.compile(r"pred(s|ict|icted|ictions?)?|pseudo|(result|output|overlay)s?|vis(uali.ations)?")
+_PLAIN_WORDS = _IMAGE_WORDS | _MASK_WORDS
+_PLAIN_WORDS |= {"set", "data", "dataset", "dir", "split", "public", "ground", "class"}
 
 # What a mask's name adds to its image's, before or after it; and what the image's may have in its place.
 MASK_MARK = re.compile(
     r"(?<![^/])(mask|gt)[ _-]|[ _.-](masks?|gt|l|lab|labels?|seg|segmentation|anno)(_?\d{1,2})?$", re.I
 )
 IMAGE_MARK = re.compile(r"(?<![^/])(image|img)[ _-]|[ _.-](image|img|rgb|sat)$", re.I)
-_OUTSIDE_ROOT = re.compile(r"/|[a-z]\w*:/|~/|\.\./")
+OUTSIDE_ROOT = re.compile(r"/|[a-z]\w*:/|~/|\.\./")
 _LABEL_STUDIO_UPLOAD = re.compile(r"(?:.*/upload/\d+/(?:[0-9a-f]{8}-)?|(?:.*/)?[0-9a-f]{8}-)([^/]+)")
 ROBOFLOW_UPLOAD = re.compile(r"(?:.*/)?([^/]+)_[a-zA-Z]{3,4}\.rf\.\w{20,32}(?:\.\w+)?")
 _URL = re.compile(r"(?:.*/local-files/\?d=|\w+://)([^?]+)(?:\?.*)?")
@@ -68,11 +61,8 @@ def splits_by_folder(names: Iterable[str]) -> dict[str, str]:
         path: tops.get(path.partition("/")[0]) or next(filter(None, map(split_of, path.split("/"))), "")
         for path in set(folders.values())
     }
-    return (
-        {name: splits[path] for name, path in folders.items() if splits[path]}
-        if len(set(splits.values())) > 1
-        else {}
-    )
+    are_several = len(set(splits.values())) > 1
+    return {name: splits[path] for name, path in folders.items() if splits[path] and are_several}
 
 
 def holds_images(folder: str) -> bool:
@@ -85,18 +75,21 @@ def holds_masks(folder: str) -> bool:
 
 
 def holds_results(path: str) -> bool:
-    return not _RESULT_WORDS.isdisjoint(words_of(path))
+    return any(map(_RESULT.fullmatch, words_of(path)))
 
 
 @lru_cache(maxsize=4096)
 def own_folders(path: str) -> tuple[str, ...]:
     """What an image's folder and its label's have in common: `valid/img` and `val_masks` both give val."""
     parts = [
-        split_of(part)
-        or ("_".join(_own_words(part)) if (_IMAGE_WORDS | _MASK_WORDS) & set(words_of(part)) else fold(part))
+        split_of(part) or ("_".join(_own_words(part)) if _is_about_files(part) else fold(part))
         for part in path.split("/")
     ]
     return tuple(filter(None, parts))
+
+
+def _is_about_files(folder: str) -> bool:
+    return holds_masks(folder) or not _IMAGE_WORDS.isdisjoint(words_of(folder))
 
 
 def _own_words(folder: str) -> list[str]:
@@ -109,38 +102,40 @@ class FileIndex:
     def __init__(self, root: Path, names: Iterable[str], only_exactly: Collection[str] = ()) -> None:
         self.root, self.names, self._only_exactly = root, set(names), only_exactly
 
-    def find(self, written: str) -> str | None:
-        """The one image that a table's name can mean; a ValueError if it can mean several.
+    def find(self, written: str) -> Sequence[str]:
+        """The images that a table's name can mean.
 
         Letter case may differ, and the extension or the leading folders may be left out. An absolute path
         may be another machine's: its end must then be an image's whole relative name.
         """
         if written in self.names or written in self._only_exactly:
-            return written
-        # Most names of a table of another set end here.
-        if fold(written.replace("\\", "/").rpartition("/")[2]) in self._endings or _MAY_BE_UPLOADED.search(
-            written
-        ):
-            return only_one(written, self._matches(written))
-        return None
+            return [written]
+        file_name = fold(written.replace("\\", "/").rpartition("/")[2])
+        may_match = file_name in self._endings or _MAY_BE_UPLOADED.search(written)  # a quick way out
+        return self._matches(written) if may_match else []
 
-    def owners(self, written: str) -> list[str]:
+    def owners(self, written: str) -> Sequence[str]:
         """The images that a label may belong to, by its name without its extension.
 
         A tool may put it under folders of its own, and add `_mask`, or put that in the place of `_img`.
         """
         written = _normalise(written)
         for stem in dict.fromkeys((written, MASK_MARK.sub("", written))):
+            if names := self._matches(stem):
+                return names
             folder, _, file_name = stem.rpartition("/")
             # `cat/1` must not become `dog/1`, so only folders that the images know nothing of are dropped.
             kept = [part for part in own_folders(folder) if part in self._folders or part in self._endings]
-            if names := self._matches(stem) or self._loose.get("/".join([*kept, fold(file_name)])):
-                return list(names)
+            if names := self._loose.get("/".join([*kept, fold(file_name)]), []):
+                return names
         return []
 
-    def why_missing(self, written: str) -> str:
+    def why_not(self, written: str, names: Sequence[str] = ()) -> str:
+        """Why a name, for which `find` or `owners` gave these `names`, stands for no one image."""
         path = _normalise(written)
-        if not _OUTSIDE_ROOT.match(fold(path)) and len(path) < 250 and (self.root / path).is_file():
+        if names := names or self.find(written):
+            return ambiguity(written, names)
+        if not OUTSIDE_ROOT.match(fold(path)) and len(path) < 250 and (self.root / path).is_file():
             return f"{written!r} is of a type, or in a folder, that is not read for images."
         namesakes = self._endings.get(splitext(fold(path).rpartition("/")[2])[0], ())
         hint = f" Did you mean {namesakes[0]}?" if len(namesakes) == 1 else ""
@@ -151,7 +146,7 @@ class FileIndex:
             return [_normalise(written)]
         path = fold(_normalise(written))
         matches = self._whole(path) or self._endings.get(path, [])
-        if not matches and (_OUTSIDE_ROOT.match(path) or path.startswith(f"{fold(self.root.name)}/")):
+        if not matches and (OUTSIDE_ROOT.match(path) or path.startswith(f"{fold(self.root.name)}/")):
             matches = next(filter(None, map(self._whole, endings_of(path))), [])
         if not matches and (original := _before_upload(written)) != written:
             # Label Studio also turns spaces into underscores.
@@ -189,25 +184,8 @@ class FileIndex:
         return dict(index)
 
 
-def only_one(written: str, names: Sequence[str]) -> str | None:
-    if len(names) > 1:
-        raise ValueError(
-            f"{written!r} could be any of {some_of(names)}. Write its path in full, "
-            "or leave the others out with data.ignore."
-        )
-    return names[0] if names else None
-
-
-def in_other_folders(name: str, spellings: Sequence[str]) -> list[str]:
-    """Of several spellings that all led to the image `name`, those that stand for a missing namesake."""
-    paths = {written: fold(_normalise(written)) for written in spellings}
-    outside = {written: dirname(path) for written, path in paths.items() if _OUTSIDE_ROOT.match(path)}
-    inside = {written: path.count("/") for written, path in paths.items() if written not in outside}
-    depth = min(name.count("/"), max(inside.values(), default=0))
-    nearest = min(outside.values(), key=len, default="")
-    return [each for each in inside if inside[each] < depth] + [
-        each for each in outside if outside[each] != nearest
-    ]
+def ambiguity(written: str, names: Sequence[str]) -> str:
+    return f"{written!r} could be any of {some_of(names)}. Write its path in full, or give data.ignore."
 
 
 def endings_of(path: str) -> list[str]:

@@ -72,18 +72,13 @@ class PixelFormat:
 
     def scale(self, values: np.ndarray, white: int | None = None) -> np.ndarray:
         """Values of any type as uint8. `white` is the top of the file's own range, if it states one."""
-        if values.dtype == np.uint8:
-            return values
+        if values.dtype == np.uint8 or not values.size:
+            return values.astype(np.uint8, copy=False)
         levels = values.astype(np.float32)
         least, most = np.fmin.reduce(levels, axis=None), np.fmax.reduce(levels, axis=None)
         low, high = self.range or (0, white or (1 if values.dtype.kind in "fb" else 65535))
-        if (
-            values.dtype.kind == "f"
-            and not white
-            and least >= -0.001
-            and most <= 1.001
-            and not 0 < high < 255
-        ):
+        are_fractions = values.dtype.kind == "f" and not white and least >= -0.001 and most <= 1.001
+        if are_fractions and not 0 < high < 255:
             low, high = 0, 1  # Such floats are scaled already. Resizing leaves rounding errors.
         elif self.range is None and (least < -0.001 or most > high + 0.001):
             raise ValueError(
@@ -126,9 +121,9 @@ class PixelFormat:
     def measured(self, images: Iterable[np.ndarray]) -> "PixelFormat":
         """With the facts of these training images, each (H, W, 1 or 3), and their range if none is given."""
         deep, in_colour = [], []
-        for values in images:
+        for values in filter(np.size, images):
             is_deep = values.dtype != np.uint8
-            in_colour.append(np.ptp(_sample(values), axis=2).mean() > (0 if is_deep else _GREY_SPREAD))
+            in_colour.append(np.ptp(sample_of(values), axis=2).mean() > (0 if is_deep else _GREY_SPREAD))
             if not is_deep or (levels := _levels(values)):
                 deep.append(levels if is_deep else None)
         facts = replace(self, in_colour=bool(in_colour) and all(in_colour))
@@ -139,20 +134,18 @@ class PixelFormat:
         return replace(facts, range=self.range or _range(min(darkest), max(brightest)), brightness=brightness)
 
 
-def _sample(values: np.ndarray) -> np.ndarray:
-    stride = math.ceil(math.sqrt(values.size / _MEASURED_PIXELS))
+def sample_of(values: np.ndarray) -> np.ndarray:
+    """Evenly spaced rows and columns of (H, W, bands)."""
+    stride = math.ceil(math.sqrt(values.size / _MEASURED_PIXELS)) or 1
     return values[::stride, ::stride]
 
 
 def _levels(values: np.ndarray) -> list[float] | None:
     """An image's darkest value, its brightness and its brightest value; None if it has no data."""
-    sample = _sample(values).astype(np.float64)
-    data = sample[np.isfinite(sample) & ~np.isin(sample, _UNDECLARED_NO_DATA)]
-    return (
-        np.quantile(data, [_OUTLIERS, _BRIGHT, 1 - _OUTLIERS], method="nearest").tolist()
-        if data.size
-        else None
-    )
+    sample = sample_of(values).astype(np.float64)
+    if not (data := sample[np.isfinite(sample) & ~np.isin(sample, _UNDECLARED_NO_DATA)]).size:
+        return None
+    return np.quantile(data, [_OUTLIERS, _BRIGHT, 1 - _OUTLIERS], method="nearest").tolist()
 
 
 def _range(low: float, high: float) -> tuple[float, float]:

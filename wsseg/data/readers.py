@@ -9,10 +9,10 @@ from typing import Any
 from wsseg.config.data import CocoData, FileData, FolderData, ShapesData, VocData, data_settings
 from wsseg.data.dataset import PhotoSet
 from wsseg.data.formats.coco import open_coco
-from wsseg.data.formats.folder import open_folder
 from wsseg.data.formats.shapes import open_shapes
 from wsseg.data.formats.voc import open_voc
 from wsseg.data.labels import UserLabels
+from wsseg.data.layouts import open_folder
 from wsseg.data.pixels import PixelFormat
 from wsseg.data.run_split import RunSplit
 
@@ -44,7 +44,7 @@ def open_dataset(
                 photo_set = open_coco(data, split.classes if split else ())
             case ShapesData():
                 photo_set = open_shapes(data)
-    labels.add_to(photo_set)
+    photo_set.read_split = _without_garbage_collection()(labels.added_to(photo_set))
     photo_set.tile = data.tile or None
     if data.background != "auto" or (split and split.sides is None):  # Formats 1 and 2 never inferred it.
         photo_set.given_background = data.background is not False

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,7 +14,7 @@ from wsseg.data.decoders import open_image
 from wsseg.data.drawings import Drawing
 from wsseg.data.faults import Faults
 from wsseg.data.files import sample_digest
-from wsseg.data.images import as_tensor, open_bands, photo_size
+from wsseg.data.images import as_tensor, photo_size, read_bands
 from wsseg.data.mask_files import MaskFile
 from wsseg.data.masks import IGNORED, require_fit
 from wsseg.data.pixels import PixelFormat
@@ -41,10 +41,6 @@ class Box(NamedTuple):
     x1: float
     y1: float
     difficult: bool = False
-
-    def scaled(self, height: float, width: float) -> Box:
-        """In pixels, from fractions of the image."""
-        return self._replace(x0=self.x0 * width, y0=self.y0 * height, x1=self.x1 * width, y1=self.y1 * height)
 
 
 class Point(NamedTuple):
@@ -80,8 +76,8 @@ class LabelSource:
     mask: MaskSource | None = None
     boxes: tuple[Box, ...] | None = None
     points: tuple[Point, ...] = ()
-    has_background: bool = True
     is_exact: bool = False  # A blank mask was drawn so, and is not a tool's export of an untouched image.
+    has_background: bool = True
 
     def digest(self) -> list[object]:
         return [self.mask and self.mask.digest(), self.boxes, self.points]
@@ -159,22 +155,22 @@ class Record(ABC):
     def mask_digest(self) -> str:
         return ""
 
-    def with_mask(self, mask: MaskSource) -> Record:
-        """With this true mask in place of its own."""
-        return replace(self, mask=mask)  # type: ignore[call-arg]
-
     def _without_no_data(self, mask: np.ndarray) -> np.ndarray:
         return mask
+
+
+Boxes = Sequence[Box] | Callable[[], Sequence[Box]] | None  # A function reads them when they are asked for.
 
 
 @dataclass(frozen=True)
 class FileRecord(Record):
     path: Path
     mask: MaskSource | None = None
-    boxes: tuple[Box, ...] | None = None
-    boxes_are_fractions: bool = False
+    boxes: Boxes = None
     pixels: PixelFormat = field(default=PixelFormat(), kw_only=True)
-    labelled_size: tuple[int, int] | None = field(default=None, kw_only=True)  # as its annotations state it
+    # Of a record from a file of annotations: the (H, W) that it states, and that file's digest.
+    labelled_size: tuple[int, int] | None = field(default=None, kw_only=True)
+    annotations_digest: str = field(default="", kw_only=True)
 
     @property
     def has_mask(self) -> bool:
@@ -185,40 +181,32 @@ class FileRecord(Record):
         return self.mask if isinstance(self.mask, MaskFile) else None
 
     def read_photo(self) -> Tensor:
-        with open_bands(self.path, self.pixels) as bands:  # The check tells what is left out.
-            return as_tensor(bands.as_rgb(self.pixels, fill=True))
+        return as_tensor(read_bands(self.path, self.pixels).as_rgb(self.pixels, fill=True))
 
     def read_size(self) -> tuple[int, int]:
         return photo_size(self.path)
-
-    def read_no_data(self) -> np.ndarray | None:
-        """bool (H, W), or None if every pixel has data. Only TIFF files declare otherwise."""
-        if not self.name.lower().endswith((".tif", ".tiff")):
-            return None
-        with open_image(self.path) as decoder:
-            if not decoder.header.may_lack_data:
-                return None
-        with open_bands(self.path, self.pixels) as bands:
-            return bands.no_data
 
     def read_mask(self) -> Tensor | None:
         return as_tensor(self._without_no_data(self.mask.draw(self.read_size))) if self.mask else None
 
     def read_boxes(self) -> Sequence[Box] | None:
-        if not (self.boxes and self.boxes_are_fractions):
-            return self.boxes
-        size = self.read_size()
-        return [box.scaled(*size) for box in self.boxes]
+        return self.boxes() if callable(self.boxes) else self.boxes
 
     def photo_digest(self) -> str:
         return sample_digest(self.path)
 
     def mask_digest(self) -> str:
+        if self.annotations_digest and not self.mask_file:
+            return self.annotations_digest
         return self.mask.digest() if self.mask else ""
 
     def _without_no_data(self, mask: np.ndarray) -> np.ndarray:
-        if (no_data := self.read_no_data()) is not None and no_data.shape == mask.shape:
-            mask[no_data] = IGNORED
+        if self.name.lower().endswith((".tif", ".tiff")):  # No other file declares any.
+            with open_image(self.path) as decoder:
+                may_lack_data = decoder.header.may_lack_data
+            no_data = read_bands(self.path, self.pixels).no_data if may_lack_data else None
+            if no_data is not None and no_data.shape == mask.shape:
+                mask[no_data] = IGNORED
         return mask
 
 

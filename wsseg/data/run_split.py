@@ -72,19 +72,14 @@ class RunSplit:
     def sides_of(self, root: Path, names: Iterable[str]) -> dict[str, str]:
         """For the images that the run knew."""
         sides = {name: (self.sides or {}).get(short_hash(name), "") for name in names}
-        return {
-            name: side or "train" for name, side in sides.items() if side or self._trained_on(root / name)
-        }
+        known = [name for name in sides if sides[name] or self._trained_on(root / name)]
+        return {name: sides[name] or "train" for name in known}
 
     def _trained_on(self, path: Path) -> bool:
         return bool(self.digests) and path.is_file() and short_hash(sample_digest(path)) in self.digests
 
     def recover(
-        self,
-        root: Path,
-        entries: Mapping[str, Entry],
-        fraction: float,
-        fingerprint: Callable[[list[str]], str],
+        self, root: Path, entries: Mapping[str, Entry], fraction: float, fingerprint: Callable[[list], str]
     ) -> dict[str, set[str]] | None:
         """The splits of a run of format 1 or 2, which recorded none. None if it was trained on other images.
 
@@ -92,19 +87,15 @@ class RunSplit:
         or a group. Of the splits that they can have made, the run's digests or `fingerprint` pick its own.
         """
         candidates = [_plain_draw(entries, fraction, *knew) for knew in product((True, False), (False, True))]
-        if not self.digests:
-            fitting = (
-                one
-                for one in candidates
-                if fingerprint([n for n in sorted(one) if "train" in one[n]]) == self.fingerprint
-            )
-            return next(fitting, candidates[0])
-        trained = {name for name in entries if self._trained_on(root / name)}
-        if 2 * len(trained) < len(self.digests):
-            return None
-        return max(
-            candidates, key=lambda one: sum(("train" in one[name]) == (name in trained) for name in one)
-        )
+        trains = [{name for name in sides if "train" in sides[name]} for sides in candidates]
+        if self.digests:
+            trained = {name for name in entries if self._trained_on(root / name)}
+            if 2 * len(trained) < len(self.digests):
+                return None
+            misses = [len(train ^ trained) for train in trains]
+        else:
+            misses = [fingerprint(sorted(train)) != self.fingerprint for train in trains]
+        return candidates[misses.index(min(misses))]
 
 
 def _plain_draw(

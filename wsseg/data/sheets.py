@@ -3,27 +3,26 @@
 import csv
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import islice
+from itertools import islice, pairwise, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from wsseg.data.classes import class_key
 from wsseg.data.faults import parsing
-from wsseg.data.files import parse_json, read_lines
-from wsseg.data.limits import MAX_LINE, MAX_TABLE_BYTES, require_size
+from wsseg.data.files import parse_json, read_file, read_lines
+from wsseg.data.limits import MAX_LINE
 
 # In order of preference, as `heading` spells them.
 IMAGE_HEADINGS = (
     *("image", "images", "imagepath", "imagefile", "imagename", "filename", "filepath", "file", "path"),
     *("photo", "img", "imageid", "imageindex", "imagefilename", "imgpath", "imgname", "fname"),
 )
-ANNOTATION_HEADING = "annotationid"  # Label Studio's
 WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+# How R, pandas, spreadsheets and databases write an empty cell.
+MISSING_MARKS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
 _TITLE_ROWS = 100
-_DELIMITERS = ",;\t|"
 
 
 def heading(cell: str) -> str:
@@ -31,54 +30,50 @@ def heading(cell: str) -> str:
     return re.sub(r"[\s_-]", "", class_key(cell.removeprefix("# "))).removesuffix(":")
 
 
+class Row(NamedTuple):
+    number: int  # as a spreadsheet shows it
+    cells: dict[str, str]  # by the header's cells
+    surplus: list[str]  # those past the last heading, as unquoted delimiters make them
+
+    def cell(self, column: str) -> str:
+        """Empty for a mark such as NA, and for the column ""."""
+        text = self.cells.get(column, "")
+        return "" if text in MISSING_MARKS else text
+
+
 @dataclass(frozen=True)
 class Sheet:
     """A header row, and the way to the rows below it."""
 
     path: Path
-    cells: list[str]
+    columns: list[str]
     number: int = 0
     delimiter: str = ","
     objects: Sequence[Mapping[str, Any]] | None = None  # the rows of a JSON or Parquet table
 
-    @cached_property
-    def headings(self) -> list[str]:
-        return [heading(cell) for cell in self.cells]
+    def column(self, headings: Sequence[str]) -> str:
+        """The column with the first of these headings that the table has, or ""."""
+        columns = {heading(column): column for column in reversed(self.columns)}
+        return next((columns[name] for name in headings if name in columns), "")
 
-    @cached_property
-    def width(self) -> int:
-        """Spreadsheets pad every row to the longest, so empty headings at the end do not count."""
-        return max((column for column, cell in enumerate(self.cells) if cell), default=-1) + 1
-
-    def column(self, names: Sequence[str]) -> int | None:
-        """The column of the first of these headings that the table has."""
-        return next((self.headings.index(name) for name in names if name in self.headings), None)
-
-    def require_once(self, column: int) -> None:
-        if self.headings.count(self.headings[column]) > 1:
-            raise ValueError(f"{self.path} has two columns named {self.cells[column]!r}. Keep one.")
-
-    def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Each row that holds anything, padded to the header, with its number as a spreadsheet shows it."""
+    def rows(self) -> Iterator[Row]:
+        """Those that hold anything."""
         if self.objects is not None:
             for number, entry in enumerate(self.objects, 1):
-                yield number, [_as_cell(entry.get(key)) for key in self.cells]
+                yield Row(number, {key: _as_cell(entry.get(key)) for key in self.columns}, [])
             return
         csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
         lines = (line.rstrip(" \r\n") + "\n" for line in islice(read_lines(self.path), self.number, None))
-        number, keys, last = self.number, list(map(class_key, self.cells)), self.width - 1
+        number, width, header = self.number, len(self.columns), list(map(class_key, self.columns))
         try:
             # Strict, or an unclosed quote would swallow the rows below it.
             for row in csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True):
-                number += 1
-                cells = [*map(str.strip, row), *[""] * (len(keys) - len(row))]
-                # Joined files repeat their header.
-                is_header = (
-                    cells[last].lower() == self.cells[last].lower()
-                    and list(map(class_key, cells[: len(keys)])) == keys
-                )
-                if any(cells) and not is_header:
-                    yield number, cells
+                number, texts = number + 1, list(map(str.strip, row))
+                cells = dict(zip_longest(self.columns, texts[:width], fillvalue=""))
+                cells.pop("", None)
+                may_be_header = class_key(cells[self.columns[-1]]) == header[-1]  # Joined files repeat it.
+                if any(texts) and not (may_be_header and list(map(class_key, texts[:width])) == header):
+                    yield Row(number, cells, [text for text in texts[width:] if text])
         except csv.Error as error:
             raise ValueError(
                 f"{self.path}, row {number + 1} cannot be read ({error}). "
@@ -86,71 +81,85 @@ class Sheet:
             ) from None
 
 
-def open_sheet(path: Path, rank: Callable[[Sheet], Any], needs: str, advice: str = "") -> Sheet:
-    """The row near the top, and the delimiter, that `rank` puts highest. It gives None for no header."""
+def open_sheet(path: Path, wanted: Sequence[Sequence[str]], advice: str = "") -> Sheet:
+    """The header is the row near the top that has the first of the `wanted` columns, and most of the others.
+
+    Each column is given by the headings that it may have.
+    """
     if path.suffix.lower() in WORKBOOKS:
         raise ValueError(f'{path} is a workbook. Save its table as "CSV UTF-8".')
     if path.suffix.lower() in (".json", ".jsonl", ".parquet"):
         sheets = [sheet_of(_read_objects(path), path)]
-        first = ",".join(sheets[0].cells)
     else:
-        lines = list(islice(read_lines(path), _TITLE_ROWS))
-        first = next((line.strip() for line in lines if line.strip()), "")
         sheets = [
-            Sheet(path, [cell.strip() for cell in cells], number, delimiter)
-            for number, line in enumerate(lines, 1)
-            for delimiter in _DELIMITERS
-            for cells in csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True)
+            Sheet(path, columns, number, delimiter)
+            for number, line in enumerate(islice(read_lines(path), _TITLE_ROWS), 1)
+            for delimiter in ",;\t|"
+            if (columns := _split_header(line, delimiter))
         ]
-    candidates = [sheet for sheet in sheets if sum(map(bool, sheet.cells)) > 1 and rank(sheet) is not None]
-    if not candidates:
-        found = f"it starts with {first[:160]!r}" if first else "it is empty"
+    if not (candidates := [sheet for sheet in sheets if sheet.columns[1:] and sheet.column(wanted[0])]):
+        needs = " and ".join(f"`{headings[0]}`" for headings in wanted)
+        found = f"it starts with {','.join(sheets[0].columns)[:160]!r}" if sheets else "it is empty"
         raise ValueError(f"{path} needs a header row with the columns {needs}, but {found}.{advice}")
-    return max(candidates, key=rank)
+
+    def rank(sheet: Sheet) -> tuple[int, bool, int]:
+        found = [sheet.column(headings) for headings in wanted]
+        return sum(map(bool, found)), heading(found[0]) == wanted[0][0], len(sheet.columns)
+
+    sheet = max(candidates, key=rank)
+    names = sorted(filter(None, map(class_key, sheet.columns)))
+    if twice := [name for name, following in pairwise(names) if name == following]:
+        raise ValueError(f"{path} has two columns named {twice[0]!r}. Rename or delete one.")
+    return sheet
+
+
+def _split_header(line: str, delimiter: str) -> list[str]:
+    """Spreadsheets pad every row to the longest, so empty cells at the end do not count.
+
+    A `tag` that is repeated gets a number.
+    """
+    cells = csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True)
+    columns = [cell.strip() for cell in next(cells, [])]
+    while columns and not columns[-1]:
+        columns.pop()
+    repeats = [cell.lower() in ("tag", "label") and cell in columns[:at] for at, cell in enumerate(columns)]
+    return [f"{cell} {at}" if repeats[at] else cell for at, cell in enumerate(columns)]
 
 
 def sheet_of(objects: Any, path: Path) -> Sheet:
-    """A list of JSON objects as rows. Label Studio's full export gives a row for each annotation."""
+    """A list of JSON objects as rows. Label Studio's full export becomes what its CSV export is."""
     if not isinstance(objects, list) or not all(isinstance(entry, dict) for entry in objects):
         raise ValueError(f"{path} is not a table: it must hold one JSON object for each row.")
     if objects and all(isinstance(task.get("data"), dict) and "annotations" in task for task in objects):
         with parsing(path):
             objects = [
-                task["data"] | _label_studio_row(annotation)
+                task["data"] | {"annotation_id": number, "annotator": "", "tags": _regions(annotation)}
                 for task in objects
-                for annotation in task["annotations"]  # A model's `predictions` are not labels.
+                for number, annotation in enumerate(task["annotations"])  # A model's `predictions` are not.
                 if not annotation.get("was_cancelled")
             ]
     return Sheet(path, list(dict.fromkeys(key for entry in objects for key in entry)), objects=objects)
 
 
-def _label_studio_row(annotation: dict[str, Any]) -> dict[str, Any]:
-    """As its CSV export has it."""
-    regions = [
-        result["value"] | {key: result[key] for key in ("original_width", "original_height") if key in result}
-        for result in annotation["result"]
-        if "value" in result
-    ]
-    return {
-        "annotation_id": annotation.get("id", 0),
-        "annotator": annotation.get("completed_by"),
-        "tags": regions,
-    }
+def _regions(annotation: dict[str, Any]) -> list[dict[str, Any]]:
+    sizes = ("original_width", "original_height")
+    results = [result for result in annotation["result"] if "value" in result]
+    return [result["value"] | {key: result[key] for key in sizes if key in result} for result in results]
 
 
 def _read_objects(path: Path) -> Any:
-    require_size(path, MAX_TABLE_BYTES, "a table or list")
-    if path.suffix.lower() == ".json":
-        return parse_json(path.read_bytes(), path)
     if path.suffix.lower() == ".jsonl":
         lines = enumerate(read_lines(path), 1)
         return [parse_json(line, f"{path}, line {number}") for number, line in lines if line.strip()]
+    content = read_file(path, "a table or list")
+    if path.suffix.lower() == ".json":
+        return parse_json(content, path)
     try:
-        from pyarrow import parquet
+        from pyarrow import BufferReader, parquet
     except ImportError:
         raise ImportError(f'{path} needs pyarrow: pip install "wsseg[parquet]". Or save it as CSV.') from None
     with parsing(f"{path} is not a Parquet table"):
-        return parquet.read_table(path).to_pylist()
+        return parquet.read_table(BufferReader(content)).to_pylist()
 
 
 def _as_cell(value: Any) -> str:

@@ -5,12 +5,13 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from posixpath import splitext
+from posixpath import dirname
 
 from wsseg.data.faults import Faults
-from wsseg.data.files import fold
+from wsseg.data.files import fold, grouped, stem_of
+from wsseg.data.mask_files import MaskFile
 from wsseg.data.names import ROBOFLOW_UPLOAD
-from wsseg.data.records import Box, MaskSource
+from wsseg.data.records import Boxes, MaskSource
 
 # What an augmenter, or a file manager, adds to a copy's name.
 _FLIP = r"[hv]?flip(?:ped)?(?:[ _-]?(?:h|v|lr|ud|horizontal|vertical))?"
@@ -31,7 +32,14 @@ class Entry:
     group: str = ""  # a patient, part or scene
     stratum: str = ""  # The share is held out of each by itself, even beside a given val.
     mask: MaskSource | None = None
-    boxes: tuple[Box, ...] | None = None
+    boxes: Boxes = None
+
+    def add_mask(self, file: MaskFile) -> None:
+        """A file replaces a drawn mask, and joins other files."""
+        if not isinstance(self.mask, MaskFile):
+            self.mask = file
+        elif file.path not in (part.path for part in (self.mask, *self.mask.parts)):
+            self.mask = self.mask.joined(file)
 
 
 def draw(name: str) -> float:
@@ -62,9 +70,7 @@ def assign_splits(
         copies: Sets of identical files. Like groups and augmented copies, each stays on one side.
         wishes: Sides for some open images, the strongest first: an earlier run's, or those that labels need.
     """
-    groups = defaultdict(list)
-    for name, entry in entries.items():
-        groups[entry.group].append(name)
+    groups = grouped(entries, lambda name: entries[name].group)
     groups.pop("", None)
     sources = _augmented_copies(list(entries))
     units = _connected(entries, [*groups.values(), *sources.values(), *copies])
@@ -139,28 +145,16 @@ def _few_with_masks(entries: Mapping[str, Entry], target: float) -> set[str]:
 
 def _augmented_copies(names: Sequence[str]) -> dict[tuple[str, str], list[str]]:
     """The images whose names show one source. That may lie in another folder, if its name is unique."""
-    sources, originals = defaultdict(list), defaultdict(list)
+    sources, originals = defaultdict[tuple[str, str], list](list), defaultdict[str, list](list)
     for name in names:
-        folder, _, file_name = name.rpartition("/")
-        stem, upload = (
-            splitext(fold(file_name))[0],
-            ".rf." in file_name and ROBOFLOW_UPLOAD.fullmatch(file_name),
-        )
+        stem, upload = fold(stem_of(name)), ".rf." in name and ROBOFLOW_UPLOAD.fullmatch(name)
         source = _AUGMENTED.sub("", fold(upload[1]) if upload else stem)
-        if source == stem:
-            originals[stem].append(name)
-        else:
-            sources[folder, source].append(name)
+        (originals[stem] if source == stem else sources[dirname(name), source]).append(name)
     for (folder, source), members in sources.items():
         namesakes = originals.get(source, [])
-        members += (
-            namesakes
-            if len(namesakes) == 1
-            else [name for name in namesakes if name.rpartition("/")[0] == folder]
-        )
-    return {
-        key: members for key, members in sources.items() if len(members) <= min(_MOST_COPIES, len(names) / 2)
-    }
+        members += [name for name in namesakes if len(namesakes) == 1 or dirname(name) == folder]
+    most = min(_MOST_COPIES, len(names) / 2)
+    return {key: members for key, members in sources.items() if len(members) <= most}
 
 
 def _connected(names: Iterable[str], links: Iterable[Sequence[str]]) -> list[list[str]]:

@@ -1,180 +1,220 @@
 """A table of tags: several in a cell, one on each of an image's rows, or a column of 0 and 1 for each."""
 
+import contextlib
+import json
+import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from posixpath import dirname, normpath
+from typing import Any
 
 from wsseg.config.data import Columns, FolderData
-from wsseg.data.classes import class_key, require_class_count
-from wsseg.data.columns import MISSING_MARKS, Roles, flag, open_tags_sheet
+from wsseg.data.classes import ClassList, class_key, is_class, negative_keys, require_class_count
+from wsseg.data.columns import TAG_HEADINGS, UNCERTAIN, find_roles, flag
 from wsseg.data.faults import LISTED, Faults, some_of
-from wsseg.data.files import is_system_name
-from wsseg.data.names import FileIndex, in_other_folders
-from wsseg.data.sheets import Sheet
-from wsseg.data.tag_cells import cell_reader, flag_reader
+from wsseg.data.files import fold, is_system_name, texts
+from wsseg.data.names import OUTSIDE_ROOT, FileIndex
+from wsseg.data.sheets import IMAGE_HEADINGS, MISSING_MARKS, Row, heading, open_sheet
 
-_Found = list[tuple[int, str, list[str]]]  # each row's number, image and cells
-
-
-class Row(NamedTuple):
-    number: int  # as a spreadsheet shows it
-    image: str  # as the index names it
-    tags: tuple[str, ...]
-    split: str  # empty where none is given, as are the others
-    group: str
-    mask: str
-    runs: str
-    objects: str
+_SEPARATORS = {"space": " ", "comma": ",", "semicolon": ";", "bar": "|"}
+_SEPARATOR = re.compile("[,;|\n\r\uff0c\uff1b\uff5c\u3001\u060c\u061b]")  # also as CJK and Arabic write them
+# How pandas writes a column of lists, tuples or sets, and one of arrays.
+_PYTHON_LIST = re.compile(r"""\[[^\[\]]*\]|[({](['"].*['"],?)?[)}]""", re.DOTALL)
+_QUOTED_WORDS = re.compile(r"\[('[^']*'\s+)+'[^']*'\]")
+_SHARE = re.compile(r"\d*\.?\d+(e-\d+)?")
+_TAG_KEY = re.compile(r"choices|taxonomy|\w*labels?|categor(y|ies)")  # Label Studio's, and Hugging Face's
+_Rows = list[tuple[str, Row]]  # each with its image, as the index names it
 
 
-@dataclass
 class Table:
-    roles: Roles
-    names: set[str]  # every spelling of a tag, the negative ones too
-    unused: list[str]  # in words, for the check
-    rows: list[Row] = field(default_factory=list)
-    unfilled: list[Row] = field(default_factory=list)  # blank, where other rows write their 0s
+    """The rows that name one of `images`. `is_listed` tells the names that are known to be classes.
 
+    Attributes:
+        roles: What the columns are for.
+        names: Every spelling of a tag, the negative ones too.
+        skipped: How many rows `data.missing` passed over.
+    """
 
-class NoTags(ValueError):
-    """A table of images that says nothing about their classes."""
+    def __init__(
+        self, path: Path, images: FileIndex, keys: FolderData, is_listed: Callable, faults: Faults
+    ) -> None:
+        self.path, self.faults, self.is_listed, given = path, faults, is_listed, keys.columns or Columns()
+        wanted = [list(map(heading, texts(given.image))) or IMAGE_HEADINGS]
+        wanted.append(list(map(heading, texts(given.tags))) or TAG_HEADINGS)
+        self.sheet = open_sheet(path, wanted, " Name others with data.columns.image and data.columns.tags.")
+        image = self.sheet.column(wanted[0])
+        self.rows, self.skipped = self._find_images(image, images, keys.missing == "skip")
+        others = [column for column in self.sheet.columns if column and column != image]
+        self.values = {column: {row.cell(column) for _, row in self.rows} - {""} for column in others}
+        self.roles = find_roles(self.sheet, self.values, given, is_listed)
 
+        separator = _SEPARATORS.get(keys.tag_separator or "", keys.tag_separator)
+        for row in (row for _, row in self.rows if row.surplus):
+            if (last := self.sheet.columns[-1]) in self.roles.tags:
+                row.cells[last] = (separator or ",").join([row.cells[last], *row.surplus])
+            else:
+                self.fault(row, " has more cells than the header. Put its cells in quotes.")
+        self.negatives = negative_keys(keys.negative_tags)
+        self._tags_in = self._parse_cells(separator)
+        self.names = {*self.roles.flags, *(tag for tags in self._tags_in.values() for tag in tags)}
+        self.names |= {"object"} if self.roles.runs and not self.roles.tags else set()
+        advice = " Name their column with data.columns.tags, and what separates them with data.tag_separator."
+        require_class_count(len(set(map(class_key, self.names)) - self.negatives), path, advice)
 
-def read_table(
-    path: Path, images: FileIndex, settings: FolderData, is_listed: Callable[[str], bool], faults: Faults
-) -> Table:
-    """The rows that name one of `images`. `is_listed` tells the names that are known to be classes."""
-    given = settings.columns or Columns()
-    sheet, image = open_tags_sheet(path, given)
-    found, skipped = _find_images(sheet, image, images, settings.missing == "skip", faults)
-    roles = Roles(sheet, image, [cells for _, _, cells in found], given, is_listed)
-    table = Table(roles, {sheet.cells[column] for column in roles.flags}, _unused_columns(roles, faults))
-    if skipped:
-        table.unused.append(f"{skipped:,} rows of missing images (data.missing)")
-    require_class_count(len(table.names), path)
+    def tags(self, row: Row) -> list[str]:
+        roles, confidence = self.roles, row.cell(self.roles.confidence).replace(",", ".")
+        if roles.flags:
+            return [column for column in roles.flags if flag(row.cells[column]) == 1]
+        is_unlikely = flag(confidence) == 0 or (_SHARE.fullmatch(confidence) and float(confidence) < 0.5)
+        if is_unlikely or (roles.runs and row.cell(roles.runs) in ("", "-1")):
+            return []  # The row says that its class is absent.
+        written = [tag for column in roles.tags for tag in self._tags_in[row.cells[column]]]
+        return written if roles.tags else list(self.names)  # A table of masks may name no class.
 
-    tags_in = flag_reader(roles, faults) if roles.flags else cell_reader(roles, settings, is_listed, faults)
-    writes_zeros = any(flag(cell) == 0 for column in roles.flags for cell in roles.values[column])
-    for number, name, cells in found:
-        tags = tags_in(number, cells)
-        table.names.update(tags)
-        row = _row(roles, number, name, cells, tags, faults)
-        if writes_zeros and all(
-            cells[column] in MISSING_MARKS or not cells[column] for column in roles.flags
-        ):
-            table.unfilled.append(row)
-        elif tags or roles.annotation is None or cells[roles.annotation]:  # Label Studio lists open tasks.
-            table.rows.append(row)
-    if "annotator" in sheet.headings:  # In other tables, an annotation is one object.
-        opinions = Counter(image for image, _ in {(row.image, frozenset(row.tags)) for row in table.rows})
-        text = "Annotations of one image differ, and it gets the tags of them all: {}. Keep the right one."
-        faults.warn(text, sorted(image for image, count in opinions.items() if count > 1))
-    return table
+    def filled_rows(self, keep_blank: bool) -> _Rows:
+        """Without Label Studio's open tasks, and without blank rows where others write their 0s."""
+        rows, flags = self.rows, self.roles.flags
+        self._check_flags()
+        if not keep_blank and any(flag(cell) == 0 for column in flags for cell in self.values[column]):
+            rows = [(name, row) for name, row in rows if any(map(row.cell, flags))]
+        if annotation := self.sheet.column(["annotationid"]):
+            rows = [(name, row) for name, row in rows if row.cells[annotation] or self.tags(row)]
+        if self.sheet.column(["annotator"]):  # In other tables, an annotation is one object.
+            opinions = Counter(name for name, _ in {(name, frozenset(self.tags(row))) for name, row in rows})
+            text = "Annotations of one image differ, and it gets the tags of them all: {}. Keep one."
+            self.faults.warn(text, sorted(name for name, count in opinions.items() if count > 1))
+        return rows
 
+    def name_unknown_tags(self, classes: ClassList, unknown: set[str]) -> None:
+        for tag in sorted(unknown):
+            first, *others = [str(row.number) for _, row in self.rows if tag in self.tags(row)] or ["?"]
+            place = ": the column" if self.roles.flags else f", row {first}: the tag"
+            also = f" It is also in row {some_of(others)}." if others and self.roles.tags else ""
+            text = f"{self.path.name}{place} {classes.describe_unknown(tag)}{also}"
+            self.faults.errors.append(f"{text} If it means no class, give it in data.negative_tags.")
 
-def _unused_columns(roles: Roles, faults: Faults) -> list[str]:
-    path, (plain, unknown) = roles.sheet.path, roles.passed_over()
-    names = list(map(repr, unknown))
-    if not (roles.tags or roles.flags or roles.runs is not None):
-        hint = f" Beside the image it has {some_of(names)}: name one with data.columns.tags." if names else ""
-        raise NoTags(f"{path} has neither a `tags` column nor a column of 0 and 1 for each class.{hint}")
-    faults.warn(
-        f"{path.name}: these columns are passed over: {{}}. If one holds tags, the split, or a patient, part "
-        "or scene, name it with data.columns.tags, data.columns.split or data.columns.group.",
-        names,
-    )
-    return [f"the column {name!r}" for name in plain]
+    def fault(self, row: Row, text: str) -> None:
+        self.faults.errors.append(f"{self.path.name}, row {row.number}{text}")
 
+    def _find_images(self, column: str, images: FileIndex, may_skip: bool) -> tuple[_Rows, int]:
+        """Of the rows with no image, only a few are kept, as there may be millions."""
+        found, lost, count, skipped = [], list[Row](), 0, 0
+        for row in self.sheet.rows():
+            written = row.cells[column]
+            if len(names := images.find(written)) == 1:
+                found.append((names[0], row))
+            elif may_skip and written and not names:
+                skipped += 1
+            elif not is_system_name(written.replace("\\", "/").rpartition("/")[2]):  # A listing has those.
+                count += 1
+                lost += [row] if count <= LISTED else []
+        if not images.names and not found:
+            raise FileNotFoundError(f"{images.root} holds {self.path.name} but no images for {count:,} rows.")
+        if not found and (skipped or count > LISTED):
+            first = next(self.sheet.rows()).cells[column][:250]
+            raise FileNotFoundError(
+                f"None of the {skipped + count:,} rows of {self.path} names an image. The first has "
+                f"{first!r}, and the images have names like {min(images.names)!r}. See data.columns.image."
+            )
+        for row in lost:
+            written = row.cells[column]
+            self.fault(row, f": {images.why_not(written)}" if written else " names no image.")
+        if count > LISTED:
+            advice = "If you have only a part of the images, give data.missing=skip."
+            self.faults.errors.append(f"{count:,} rows of {self.path.name} name no one image. {advice}")
+        if not found:
+            Faults(self.faults.errors or [f"{self.path} has a header but no rows."]).raise_for_errors()
+        strays = _namesakes([(name, row.cells[column]) for name, row in found])
+        for name, row in found if strays and not may_skip else ():
+            if row.cells[column] in strays:
+                self.fault(row, f": the image {row.cells[column]!r} is missing; {name} has its own row.")
+        return [(name, row) for name, row in found if row.cells[column] not in strays], skipped
 
-def _row(
-    roles: Roles, number: int, image: str, cells: list[str], tags: tuple[str, ...], faults: Faults
-) -> Row:
-    def cell(column: int | None) -> str:
-        return "" if column is None or cells[column] in MISSING_MARKS else cells[column]
-
-    sheet, split = roles.sheet, roles.split_in(cell(roles.split))
-    if any(cells[sheet.width :]) and sheet.width - 1 not in roles.tags:
-        faults.errors.append(
-            f"{sheet.path.name}, row {number} has more cells than the header. "
-            f"Put quotes around a cell that holds {sheet.delimiter!r}."
+    def _check_flags(self) -> None:
+        for column in self.roles.flags:
+            if slips := {cell for cell in self.values[column] if flag(cell) is None}:
+                row = next(row for _, row in self.rows if row.cells[column] in slips)
+                advice = "write 0 or 1, or list the classes' columns in data.columns.tags"
+                self.fault(row, f": the column {column!r} holds {row.cells[column][:40]!r}; {advice}.")
+        self.faults.warn(
+            f"{self.path.name}: cells of -1 (uncertain) count as 0, in the columns {{}}. "
+            "Write 1 where the class is there, or take those rows out.",
+            [repr(column) for column in self.roles.flags if UNCERTAIN in map(flag, self.values[column])],
         )
-    elif split is None:
-        faults.errors.append(
-            f"{sheet.path.name}, row {number}: the split is {cell(roles.split)[:40]!r}; "
-            "write train, val, test or nothing."
-        )
-    runs = "" if cell(roles.runs) == "-1" else cell(roles.runs)
-    if (roles.runs is not None and not runs) or _is_unlikely(cell(roles.confidence)):
-        tags = ()  # The row says that its class is absent.
-    group = class_key(cell(roles.group)).removesuffix(".0")  # pandas makes floats of a column with gaps.
-    return Row(number, image, tags, split or "", group, cell(roles.mask), runs, cell(roles.objects))
+
+    def _parse_cells(self, separator: str | None) -> dict[str, list[str]]:
+        """The tags in each distinct cell."""
+
+        def is_one_tag(cell: str) -> bool:  # A listed name may hold a separator, as ImageNet's do.
+            return self.is_listed(cell) or class_key(cell) in self.negatives
+
+        def parse(cell: str) -> list[str]:
+            tags = [cell] if is_one_tag(cell) else cell.split(separator) if separator else split_tags(cell)
+            return [tag for tag in tags if is_class(tag) and tag.strip() not in marks]
+
+        cells = {row.cells[column] for _, row in self.rows for column in self.roles.tags}
+        marks = {mark for mark in MISSING_MARKS if not is_one_tag(mark)}
+        text = f"{self.path.name}: {{}} is read as an empty cell. If it is a class, list it in classes.txt."
+        self.faults.warn(text, sorted(map(repr, cells & marks)))
+        separator = separator or self._spaces_if_plain([one for one in cells if one and not is_one_tag(one)])
+        return {cell: parse(cell) for cell in cells}
+
+    def _spaces_if_plain(self, cells: Collection[str]) -> str | None:
+        """A space, if most cells of several words consist of numbers, or of words that are tags elsewhere."""
+        if any(_SEPARATOR.search(cell) or cell.startswith(("[", "{")) for cell in cells):
+            return None
+        cut = {tuple(class_key(cell).split()) for cell in cells}
+        phrases = sorted(words for words in cut if len(words) > 1)
+        if any(all(map(self.is_listed, words)) for words in phrases):
+            return " "
+        joined = [one for one in phrases if all((word,) in cut for word in one) or "".join(one).isdecimal()]
+        are_joined = 2 * len(joined) > len(phrases)
+        # Words recur in many combinations, or one cell goes on from another.
+        recur = len(cut) > len({word for one in cut for word in one})
+        is_doubtful = phrases and (recur or any(len(one) > 2 and one[:-1] in cut for one in phrases))
+        if joined or is_doubtful:
+            self.faults.warnings.append(
+                f"{self.path.name}: {' '.join((joined or phrases)[0])!r} is read as "
+                f"{'several tags' if are_joined else 'one class'}. For tags separated by spaces, set "
+                "data.tag_separator=space; to keep them whole, data.tag_separator=comma."
+            )
+        return " " if are_joined else None
 
 
-def _is_unlikely(confidence: str) -> bool:
-    try:
-        return bool(confidence) and float(confidence.replace(",", ".")) < 0.5
-    except ValueError:
-        return flag(confidence) == 0
-
-
-def _find_images(
-    sheet: Sheet, column: int, images: FileIndex, may_skip: bool, faults: Faults
-) -> tuple[_Found, int]:
-    """The rows that have an image, and how many were skipped. The others are counted, and only a few kept."""
-    found: _Found = []
-    errors: list[str] = []
-    missing, faulty, example = 0, 0, ""
-    for number, cells in sheet.rows():
-        written, reason = cells[column], ""
-        try:
-            if name := images.find(written):
-                found.append((number, name, cells))
-                continue
-        except ValueError as error:
-            reason = f": {error}"
-        if not written:
-            reason = " names no image."
-        elif not reason:
-            if is_system_name(written.replace("\\", "/").rpartition("/")[2]):  # A folder's listing has them.
-                continue
-            missing, example = missing + 1, example or written
-            if may_skip:
-                continue
-        faulty += 1
-        if faulty <= LISTED:
-            errors.append(f"{sheet.path.name}, row {number}{reason or f': {images.why_missing(written)}'}")
-
-    if not found and missing > (0 if may_skip else LISTED):
-        raise FileNotFoundError(
-            f"None of the {missing:,} rows of {sheet.path} names an image in its folder. The first has "
-            f"{example[:250]!r}, and the images have names like {min(images.names, default='')!r}. "
-            "Name the column of file names with data.columns.image."
-        )
-    if not found:
-        Faults(errors or [f"{sheet.path} has a header but no rows."]).raise_for_errors()
-    if faulty > LISTED:
-        errors.append(
-            f"{faulty:,} rows of {sheet.path.name} in all name no one image. "
-            "If you have only a part of the images, give data.missing=skip."
-        )
-    faults.errors += errors
-    return _without_namesakes(
-        sheet, column, found, Faults() if may_skip else faults
-    ), missing if may_skip else 0
-
-
-def _without_namesakes(sheet: Sheet, column: int, found: _Found, faults: Faults) -> _Found:
+def _namesakes(found: list[tuple[str, str]]) -> set[str]:
     """A missing `1.jpg` or `/old/a/1.jpg` must not pass its tags to a namesake that has a row of its own."""
-    spellings = defaultdict(set)
-    for _, name, cells in found:
-        spellings[name].add(cells[column])
-    rivals = {name: list(own) for name, own in spellings.items() if len(own) > 1}
-    strays = {written for name in rivals for written in in_other_folders(name, rivals[name])}
-    faults.errors += [
-        f"{sheet.path.name}, row {number}: the image {cells[column]!r} is missing; {name} has its own row."
-        for number, name, cells in found
-        if cells[column] in strays
-    ]
-    return [row for row in found if row[2][column] not in strays]
+    repeated = {name for name, count in Counter(name for name, _ in found).items() if count > 1}
+    folders: dict[tuple[str, bool], dict[str, str]] = defaultdict(dict)  # by how the image is written
+    for name, written in (pair for pair in found if pair[0] in repeated):
+        path = normpath(fold(written).replace("\\", "/"))
+        folders[name, bool(OUTSIDE_ROOT.match(path))][written] = dirname(path)
+    strays = set()
+    for (name, _), own in folders.items():
+        nearest = min(own.values(), key=lambda folder: abs(len(folder) - len(dirname(name))))
+        strays |= {written for written, folder in own.items() if folder != nearest}
+    return strays
+
+
+def split_tags(text: str) -> list[str]:
+    if text.startswith(("[", "{")):
+        with contextlib.suppress(ValueError, TypeError, RecursionError):
+            # pandas makes floats of class numbers.
+            return list(_tags_in(json.loads(text, parse_int=str, parse_float=lambda n: n.removesuffix(".0"))))
+    if _QUOTED_WORDS.fullmatch(text):
+        return text.split("'")[1::2]
+    if _PYTHON_LIST.fullmatch(text):
+        return [tag.strip().strip("'\"") for tag in _SEPARATOR.split(text[1:-1])]
+    return _SEPARATOR.split(text)
+
+
+def _tags_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key in filter(_TAG_KEY.fullmatch, value):
+            # A taxonomy gives the path to each tag.
+            yield from _tags_in([path[-1:] for path in value[key] or ()] if key == "taxonomy" else value[key])
+    elif isinstance(value, list):
+        for item in value:
+            yield from _tags_in(item)
+    elif value is not None:
+        yield str(value)

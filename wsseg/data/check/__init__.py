@@ -3,9 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from wsseg.data.check.files import Finding, inspect_files, judge_copies, predicted_truth
+from wsseg.data.check.files import Finding, inspect_files, judge_copies, judge_pixels, predicted_truth
 from wsseg.data.check.labels import judge_labels, judge_masks
-from wsseg.data.check.pixels import judge_pixels
 from wsseg.data.check.report import Report, SplitCounts
 from wsseg.data.check.tags import judge_background, judge_scoring, judge_training_tags
 from wsseg.data.dataset import PhotoSet
@@ -27,40 +26,32 @@ def check_dataset(
     Example:
         >>> check_dataset(open_dataset({"name": "folder", "root": "plates"})).raise_for_errors()
     """
-    faults = photo_set.faults
-    report = Report(
-        list(faults.errors), list(faults.warnings), photo_set.classes, origin=dict(photo_set.origin)
-    )
-    findings: dict[str, list[Finding]] = {}
+    report = Report([*photo_set.faults.errors], [*photo_set.faults.warnings], tuple(photo_set.classes))
+    report.origin |= photo_set.origin
+    findings: list[Finding] = []
     for name in splits or photo_set.split_names:
         with report.collecting():
             split = photo_set.split_with_faults(name)
-            findings[name] = inspect_files(split.records, name, decode, progress)
-            report.errors += split.errors + [error for finding in findings[name] for error in finding.errors]
+            found = inspect_files(split.records, name, decode, progress)
+            report.errors += split.errors + [error for finding in found for error in finding.errors]
             report.warnings += split.warnings
             report.counts[name] = _count(split.records, len(photo_set.classes))
+            findings += found
 
-    everything = [finding for found in findings.values() for finding in found]
-    records = [finding.record for finding in everything]
-    labelled = [finding for finding in everything if finding.record.has_labels and not finding.errors]
-    systematic = judge_masks(report, findings) + judge_labels(report, labelled)
+    records = [finding.record for finding in findings]
+    systematic = judge_masks(report, findings) + judge_labels(report, findings)
     # A run that has begun with such masks must be able to go on.
     (report.errors if photo_set.measures_pixels else report.warnings).extend(systematic)
     report.warnings += predicted_truth(records)
-    if (
-        splits is None
-        and not report.errors
-        and photo_set.name_unread
-        and (unread := photo_set.name_unread(records))
-    ):
+    if photo_set.name_unread and not (splits or report.errors) and (unread := photo_set.name_unread(records)):
         report.origin["Unused"] = unread
     judge_copies(report, findings, photo_set.copies)
-    judge_pixels(report, photo_set, everything)
-    if "train" in findings:
-        training = [finding.record for finding in findings["train"]]
-        judge_training_tags(report, training)
+    judge_pixels(report, photo_set, findings)
+    if "train" in report.counts:
+        judge_training_tags(report, photo_set.split_with_faults("train").records)
         judge_scoring(report)
-        judge_background(report, photo_set)
+        masks = [finding.mask_values for finding in findings if finding.record.has_mask]  # None: not drawn
+        judge_background(report, photo_set, any(values is None or 0 in values for values in masks))
     # An image in two splits would have its fault named twice.
     report.errors = list(dict.fromkeys(map(printable, report.errors)))
     report.warnings = list(map(printable, report.warnings))
@@ -69,9 +60,5 @@ def check_dataset(
 
 def _count(records: Sequence[Record], num_classes: int) -> SplitCounts:
     tagged = Counter(tag for record in records for tag in record.tags)
-    return SplitCounts(
-        len(records),
-        sum(not record.tags for record in records),
-        sum(record.has_mask for record in records),
-        [tagged[label] for label in range(num_classes)],
-    )
+    untagged, with_mask = sum(not one.tags for one in records), sum(one.has_mask for one in records)
+    return SplitCounts(len(records), untagged, with_mask, [tagged[label] for label in range(num_classes)])

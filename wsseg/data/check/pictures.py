@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from wsseg.data.dataset import PhotoSet
+from wsseg.data.faults import unless_faulty
 from wsseg.data.files import spread
 from wsseg.data.masks import IGNORED, classes_in, mask_names
 from wsseg.data.records import Labels, Record
@@ -21,39 +22,32 @@ _LINE = 20  # the height of a line of the legend
 
 def draw_labels(photo_set: PhotoSet, folder: Path, most: int) -> int:
     """Write up to `most` pictures each into `to_learn/` and `to_score/`. Gives how many."""
-    records = {
-        one.name: one for name in photo_set.split_names for one in photo_set.split_with_faults(name).records
-    }
-    chosen = {
-        "to_learn": spread([one for one in records.values() if one.has_labels], most),
-        "to_score": spread(
-            [one for one in records.values() if one.has_mask or getattr(one, "boxes", None)], most
-        ),
-    }
+    splits = map(photo_set.split_with_faults, photo_set.split_names)
+    records = {record.name: record for split in splits for record in split.records}.values()
+    to_learn = spread([one for one in records if one.has_labels], most)
+    to_score = spread([one for one in records if one.has_mask or getattr(one, "boxes", None)], most)
     count = 0
-    for purpose, members in chosen.items():
+    for purpose, members in zip(PICTURES, (to_learn, to_score), strict=True):
         names = mask_names(record.name for record in members)
         for record, name in progress(list(zip(members, names, strict=True)), "Drawing labels"):
-            if picture := _picture(record, purpose == "to_learn", photo_set.classes):
+            picture = None
+            with unless_faulty():
+                labels = record.read_labels() if purpose == "to_learn" else None
+                labels = labels or Labels(record.read_mask(), tuple(record.read_boxes() or ()))
+                picture = _picture(record, labels, photo_set.classes)
+            if picture:
                 with replacing((folder / purpose / name).with_suffix(".jpg")) as draft:
                     picture.save(draft, "JPEG", quality=90)
                 count += 1
     return count
 
 
-def _picture(record: Record, is_to_learn: bool, classes: Sequence[str]) -> Image.Image | None:
-    try:
-        image = Image.fromarray(record.read_photo().permute(1, 2, 0).numpy())
-        labels = (
-            record.read_labels()
-            if is_to_learn
-            else Labels(record.read_mask(), tuple(record.read_boxes() or ()))
-        )
-    except (ValueError, OSError):  # The check names the fault.
-        return None
-    labels, scale = labels or Labels(), _SIDE / max(image.size)
+def _picture(record: Record, labels: Labels, classes: Sequence[str]) -> Image.Image:
+    image = Image.fromarray(record.read_photo().permute(1, 2, 0).numpy())
+    scale = _SIDE / max(image.size)
     size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
-    pixels, shown = np.array(image.resize(size, Image.Resampling.BILINEAR)), set[int]()
+    pixels = np.array(image.resize(size, Image.Resampling.BILINEAR))
+    shown = {box.label for box in labels.boxes or ()} | {value - 1 for value, _, _ in labels.points if value}
     if labels.mask is not None:
         shown.update(classes_in(labels.mask.numpy()))
         mask = np.array(Image.fromarray(labels.mask.numpy()).resize(size, Image.Resampling.NEAREST))
@@ -63,29 +57,17 @@ def _picture(record: Record, is_to_learn: bool, classes: Sequence[str]) -> Image
         weight = np.select([mask == 0, mask == IGNORED, is_edge], [0, 0.7 * is_striped, 1], 0.4)[..., None]
         pixels = (pixels * (1 - weight) + colours * weight).astype(np.uint8)
 
-    shown |= {box.label for box in labels.boxes or ()} | {
-        point.value - 1 for point in labels.points if point.value
-    }
-    tags = ", ".join(classes[tag] for tag in record.tags) or "none"
-    legend = [
-        (f"tags: {tags}", (255, 255, 255)),
-        *((classes[label], _colour(label + 1)) for label in sorted(shown)),
-    ]
+    legend = [(f"tags: {', '.join(classes[tag] for tag in record.tags) or 'none'}", IGNORED)]
+    legend += [(classes[label], label + 1) for label in sorted(shown)]
     picture = Image.new("RGB", (max(size[0], _SIDE // 2), size[1] + _LINE * len(legend) + 4))
     picture.paste(Image.fromarray(pixels))
     draw, font = ImageDraw.Draw(picture), ImageFont.load_default(_LINE - 5)
-    for label, x0, y0, x1, y1, _ in labels.boxes or ():
-        draw.rectangle(
-            (min(x0, x1) * scale, min(y0, y1) * scale, x1 * scale, y1 * scale),
-            outline=_colour(label + 1),
-            width=3,
-        )
+    for box in labels.boxes or ():
+        draw.rectangle([edge * scale for edge in box[1:5]], outline=_colour(box.label + 1), width=3)
     for value, x, y in labels.points:
-        draw.circle(
-            (x * scale, y * scale), 6, fill=_colour(value) if value else "black", outline="white", width=2
-        )
-    for line, (text, colour) in enumerate(legend):
-        draw.text((6, size[1] + 2 + _LINE * line), text, colour, font)
+        draw.circle((x * scale, y * scale), 6, _colour(value) if value else "black", "white", width=2)
+    for line, (text, value) in enumerate(legend):
+        draw.text((6, size[1] + 2 + _LINE * line), text, _colour(value), font)
     return picture
 
 

@@ -36,7 +36,10 @@ class Report(Faults):
 
     def __str__(self) -> str:
         """How the data was read, its images per class and split, the warnings, and last the errors."""
-        facts = self.origin | self._scoring()
+        facts = dict(self.origin)
+        if (val := self.counts.get("val")) and val.photos:
+            masks = f"tags, and mIoU on the masks of {val.with_mask:,} of {val.photos:,} val images"
+            facts["Scores"] = masks if val.with_mask else "tags only, as no val image has a mask"
         sections = [
             [f"{label + ':':<9}{printable(text)}" for label, text in facts.items()],
             self._table() if self.counts else [],
@@ -44,14 +47,6 @@ class Report(Faults):
             [f"Error: {message}" for message in self.errors],
         ]
         return "\n\n".join("\n".join(lines) for lines in sections if lines)
-
-    def _scoring(self) -> dict[str, str]:
-        val = self.counts.get("val")
-        if val is None or not val.photos:
-            return {}
-        if not val.with_mask:
-            return {"Scores": "tags only, as no val image has a mask"}
-        return {"Scores": f"tags, and mIoU on the masks of {val.with_mask:,} of {val.photos:,} val images"}
 
     def _table(self) -> list[str]:
         """A class's number is its value in masks."""

@@ -1,1 +1,1 @@
-"""One reader for each layout of a data set, and for each labelling tool's export."""
+"""One reader for each labelling tool's files, whether they are a data set or labels to learn from."""

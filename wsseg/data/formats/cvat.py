@@ -9,7 +9,7 @@ import numpy as np
 from wsseg.data.classes import ClassList, is_object_name
 from wsseg.data.faults import Faults, parsing
 from wsseg.data.files import Bundle
-from wsseg.data.formats.annotation import Annotation, ellipse, rectangle, rotated
+from wsseg.data.formats.annotation import Annotation, ellipse, rotated
 from wsseg.data.limits import require_pixels
 from wsseg.data.mask_files import Legend
 from wsseg.data.masks import MASK_SUFFIXES, PALETTE
@@ -24,17 +24,19 @@ _CLASS_MASK = re.compile(r"(?:.*/)?SegmentationClass/(.+)")
 
 
 def read_label_map(
-    bundle: Bundle, name: str, classes: ClassList | None, negatives: frozenset[str] = frozenset()
-) -> Legend:
-    """What the masks' colours and indices stand for. With no `classes`, they are the file's own."""
-    path = bundle.root / name
+    bundle: Bundle, classes: ClassList | None, negatives: frozenset[str] = frozenset()
+) -> Legend | None:
+    """What a labelmap.txt says of the masks' colours. With no `classes`, they are the file's own."""
+    if not (file := next(iter(bundle.named(LABEL_MAP)), None)):
+        return None
+    path = bundle.root / file
     # The file cannot quote these characters, so `formats=[cvat]` replaces them.
     originals = {_UNQUOTABLE.sub("_", name): name for name in classes.names} if classes else {}
     values: dict[int, str] = {}
     colours: dict[tuple[int, ...], str] = {}
-    for number, line in enumerate(map(str.strip, bundle.text(name).splitlines()), 1):
+    for number, line in bundle.lines(file).items():
         match = _LABEL.fullmatch(line[:1000])
-        if not line or (line.startswith("#") and not (match and match[2])):
+        if line.startswith("#") and not (match and match[2]):
             continue
         if match is None:
             raise ValueError(f"{path}, line {number} must be name:red,green,blue:: but is {line[:60]!r}.")
@@ -45,7 +47,7 @@ def read_label_map(
     if (0, 0, 0) not in colours and all(map(is_object_name, values.values())):
         values, colours[0, 0, 0] = dict(enumerate(["background", *values.values()])), "background"
     classes = classes or ClassList(filter(is_object_name, values.values()), str(path), negatives)
-    return Legend(name, classes, values, colours)
+    return Legend(file, classes, values, colours)
 
 
 def class_masks(bundle: Bundle) -> dict[str, str]:
@@ -75,12 +77,10 @@ def _add(annotation: Annotation, value: int, shape: Element, height: int, width:
         return [float(number) for name in names for number in re.split("[,;]", shape.attrib[name])]
 
     if shape.tag == "box":
-        outline = rectangle(*numbers("xtl", "ytl", "xbr", "ybr"))
-        annotation.add_polygon(value, rotated(outline, shape.get("rotation")), is_box=True)
+        annotation.add_box(value, numbers("xtl", "ytl", "xbr", "ybr"), shape.get("rotation"))
     elif shape.tag == "ellipse":
-        annotation.add_polygon(
-            value, rotated(ellipse(*numbers("cx", "cy", "rx", "ry")), shape.get("rotation"))
-        )
+        outline = ellipse(*numbers("cx", "cy", "rx", "ry"))
+        annotation.add_polygon(value, rotated(outline, shape.get("rotation")))
     elif shape.tag == "polygon":
         annotation.add_polygon(value, numbers("points"))
     elif shape.tag in ("points", "polyline"):  # A line has no area, so its corners serve as clicks.
@@ -88,12 +88,10 @@ def _add(annotation: Annotation, value: int, shape: Element, height: int, width:
     elif shape.tag == "mask":  # Its runs go along the rows of its box, and start outside it.
         require_pixels(width, height, "the image")
         left, top, across, down, *runs = map(int, numbers("left", "top", "width", "height", "rle"))
-        region = np.zeros((height, width), bool)
-        if sum(runs) != across * down or min(left, top, height - top - down, width - left - across) < 0:
+        margins = [(top, height - top - down), (left, width - left - across)]
+        if sum(runs) != across * down or np.min(margins) < 0:
             raise ValueError("a mask's runs do not fit its box, or its box the image")
-        region[top : top + down, left : left + across] = (
-            (np.arange(len(runs)) % 2 > 0).repeat(runs).reshape(down, across)
-        )
-        annotation.add_region(value, region)
+        patch = (np.arange(len(runs)) % 2 > 0).repeat(runs).reshape(down, across)
+        annotation.add_region(value, np.pad(patch, margins))
     else:
         raise ValueError(f"a <{shape.tag}> cannot be read. Draw polygons, masks, ellipses, boxes or points")

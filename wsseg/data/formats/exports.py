@@ -1,30 +1,31 @@
 """A labelling tool's export, as a folder, a file or a zip archive: whose it is, and its annotations."""
 
 import contextlib
+import json
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from posixpath import splitext
 
 from wsseg.data.classes import ClassList
-from wsseg.data.faults import Faults
-from wsseg.data.files import Bundle, parse_json, parse_xml
-from wsseg.data.formats.annotation import Annotation
-from wsseg.data.formats.coco import load_coco, read_coco_labels
-from wsseg.data.formats.coordinates import read_coordinates, read_sheet
+from wsseg.data.faults import Faults, parsing
+from wsseg.data.files import Bundle, first_found, parse_json, parse_xml
+from wsseg.data.formats.annotation import Annotation, Shape
+from wsseg.data.formats.coco import CocoFile
+from wsseg.data.formats.coordinates import headings_for, read_coordinates
 from wsseg.data.formats.cvat import LABEL_MAP, class_masks, read_cvat_xml, read_label_map
+from wsseg.data.formats.label_studio import is_label_studio, read_label_studio
 from wsseg.data.formats.labelme import read_labelme
 from wsseg.data.formats.qupath import features_in, read_geojson
 from wsseg.data.formats.voc import read_voc_xml
-from wsseg.data.formats.yolo import read_yolo_labels
-from wsseg.data.limits import MAX_JSON_BYTES, MAX_XML_BYTES
+from wsseg.data.formats.yolo import find_yolo_names, label_files, read_yolo_file
 from wsseg.data.mask_files import Legend, MaskFile
-from wsseg.data.masks import MASK_SUFFIXES, PALETTE
-from wsseg.data.sheets import sheet_of
+from wsseg.data.masks import IGNORED, MASK_SUFFIXES, PALETTE
+from wsseg.data.sheets import Sheet, open_sheet, sheet_of
 
+DOCUMENTS = (".json", ".geojson", ".xml")
 _PREDICTIONS = "predictions.json"
-_DOCUMENTS = (".json", ".geojson", ".xml")
 _CLASS_LISTS = (".yaml", ".yml", ".names", "classes.txt", LABEL_MAP)  # Each stands for its export.
+_LABELS_FOLDER = re.compile(r"(?:^|/)labels/", re.IGNORECASE)
 _LABEL_STUDIO_BRUSH = re.compile(r"(.*/)?task-\d+-annotation-\d+-")
 
 Annotations = dict[str, Annotation]
@@ -34,116 +35,105 @@ def read_export(path: Path, kind: str, classes: ClassList, faults: Faults) -> An
     """By the images' names as the export writes them. `kind` is "masks", "boxes" or "points"."""
     if path.is_file() and path.name.lower().endswith(_CLASS_LISTS):
         path = path.parent
-    if path.is_file() and not path.name.lower().endswith((".zip", *_DOCUMENTS, *MASK_SUFFIXES)):
-        return read_coordinates(path, kind, classes, faults)
+    if path.is_file() and not path.name.lower().endswith((".zip", *DOCUMENTS, *MASK_SUFFIXES)):
+        return _table(open_sheet(path, headings_for(kind)), kind, classes, faults)
     is_one_file = path.is_file() and path.suffix.lower() != ".zip"
     with contextlib.closing(Bundle(path.parent, [path.name]) if is_one_file else Bundle(path)) as bundle:
-        if kind == "masks" and (named := _masks_with_names(bundle, path, classes, faults)):
+        # The file that names the classes may lie beside the folder that was given.
+        is_inner = path.name in ("masks", "SegmentationClass", "labels") and path.is_dir()
+        holders = [bundle, Bundle.top_of(path.parent)] if is_inner else [bundle]
+        if kind == "masks" and (named := _named_masks(holders, classes, faults)):
             return named
-        if (annotations := read_yolo_labels(bundle, classes, faults)) is not None:
-            return annotations
         before = len(faults.errors)
-        if (annotations := _documents(bundle, kind, classes, faults)) or len(faults.errors) > before:
+        annotations = _yolo(holders, classes, faults) or _documents(bundle, kind, classes, faults)
+        if annotations or len(faults.errors) > before:
             return annotations
         if any(map(_LABEL_STUDIO_BRUSH.match, bundle.names)):
             raise ValueError(
                 f"{path} is Label Studio's export of brush labels, whose files do not name their images. "
                 "Export the project as JSON, and give that file."
             )
-        others = [name for name in bundle.names if not name.lower().endswith((*MASK_SUFFIXES, *_DOCUMENTS))]
+        others = [name for name in bundle.names if not name.lower().endswith((*MASK_SUFFIXES, *DOCUMENTS))]
         faults.warn(f"data.train_{kind}: files that are not labels are left out: {{}}.", others)
         return _mask_files(bundle, class_masks(bundle), classes, None)
 
 
-def _masks_with_names(bundle: Bundle, path: Path, classes: ClassList, faults: Faults) -> Annotations | None:
-    """Mask files whose classes a file names, in the export or in the folder above its masks."""
-    above = Bundle(
-        path.parent, [name for name in (_PREDICTIONS, LABEL_MAP) if (path.parent / name).is_file()]
-    )
-    for holder in (bundle, above) if path.name in ("masks", "SegmentationClass") else (bundle,):
-        if _PREDICTIONS in holder.names:
+def _named_masks(holders: list[Bundle], classes: ClassList, faults: Faults) -> Annotations | None:
+    """The mask files of the first of `holders`, if a predictions.json or a label map names their values."""
+    bundle = holders[0]
+    for holder in holders if bundle.ending(*MASK_SUFFIXES) else ():
+        if _PREDICTIONS in holder.names and (holder is bundle or bundle.root.name == "masks"):
+            faults.warnings.append(f"{bundle.root} holds a model's predictions, unless you corrected them.")
+            with parsing(f"{holder.root / _PREDICTIONS} lists no classes, so its masks cannot be read"):
+                listed = json.loads(holder.read(_PREDICTIONS, "a JSON file"))["classes"]
+                values = dict(enumerate(["background", *map(str, listed)]))
+                colours: dict = {PALETTE[value]: name for value, name in values.items()}
             folder = "masks/" if holder is bundle else ""
-            names = {
-                name.removeprefix(folder): name for name in bundle.ending(".png") if name.startswith(folder)
-            }
-            faults.warnings.append(
-                f"data.train_masks are a model's own predictions, unless you corrected {path}."
-            )
-            return _mask_files(bundle, names, classes, _legend_of_predictions(holder, classes))
-        for label_map in holder.named(LABEL_MAP):
-            return _mask_files(
-                bundle, class_masks(bundle), classes, read_label_map(holder, label_map, classes)
-            )
+            names = {one.removeprefix(folder): one for one in bundle.ending(".png") if one.startswith(folder)}
+            return _mask_files(bundle, names, classes, Legend(_PREDICTIONS, classes, values, colours))
+        if legend := read_label_map(holder, classes):
+            return _mask_files(bundle, class_masks(bundle), classes, legend)
     return None
 
 
-def _legend_of_predictions(bundle: Bundle, classes: ClassList) -> Legend:
-    """A prediction's masks count the model's classes."""
-    path = bundle.root / _PREDICTIONS
-    document = parse_json(bundle.read(_PREDICTIONS, MAX_JSON_BYTES), path)
-    if not isinstance(document, dict) or not isinstance(document.get("classes"), list):
-        raise ValueError(f"{path} lists no classes, so the values of its masks are not known.")
-    values = dict(enumerate(map(str, document["classes"]), 1))
-    return Legend(
-        _PREDICTIONS,
-        classes,
-        values,
-        {PALETTE[value % 256]: name for value, name in {0: "background", **values}.items()},
-    )
+def _mask_files(bundle: Bundle, names: dict, classes: ClassList, legend: Legend | None) -> Annotations:
+    annotations = {}
+    for written, name in names.items():
+        content = bundle.read(name) if bundle.archive else None
+        mask = MaskFile(bundle.root / name, len(classes.names), legend=legend, content=content)
+        annotations[written] = Annotation(mask.path, shapes=[Shape(IGNORED, None, is_region=True)], mask=mask)
+    return annotations
 
 
-def _mask_files(
-    bundle: Bundle, names: Mapping[str, str], classes: ClassList, legend: Legend | None
-) -> Annotations:
-    return {
-        written: Annotation(
-            bundle.root / name,
-            mask=MaskFile(
-                bundle.root / name,
-                len(classes.names),
-                None,
-                legend,
-                bundle.read(name) if bundle.archive else None,
-            ),
-            has_regions=True,
-        )
-        for written, name in names.items()
-    }
+def _yolo(holders: list[Bundle], classes: ClassList, faults: Faults) -> Annotations:
+    bundle, annotations = holders[0], Annotations()
+    files = list(filter(_LABELS_FOLDER.search, label_files(bundle))) or label_files(bundle)
+    holders = holders if bundle.root.name == "labels" else [bundle]
+    names = first_found(map(find_yolo_names, holders))
+    if names:
+        for file in files:
+            with faults.collecting():
+                stem = splitext(_LABELS_FOLDER.sub("/", file, count=1).lstrip("/"))[0]
+                annotations[stem] = read_yolo_file(bundle, file, names, classes)
+    elif files and files == bundle.names:
+        raise ValueError(f"{bundle.root} holds YOLO labels, but no data.yaml or classes.txt names them.")
+    return annotations
 
 
 def _documents(bundle: Bundle, kind: str, classes: ClassList, faults: Faults) -> Annotations:
     annotations: Annotations = {}
-    for name in bundle.ending(*_DOCUMENTS):
+    for name in bundle.ending(*DOCUMENTS):
         with faults.collecting():
             if (more := _document(bundle, name, kind, classes, faults)) is None:
-                text = (
-                    f"{bundle.root / name} is not an export of COCO, CVAT, Label Studio, LabelMe, "
-                    "QuPath or VOC"
-                )
-                if len(bundle.names) == 1:
-                    raise ValueError(f"{text}.")
-                faults.warnings.append(f"{text}, and is left out.")
+                text = f"{bundle.root / name} is not from COCO, CVAT, Label Studio, LabelMe, QuPath or VOC."
+                (faults.warnings if bundle.names[1:] else faults.errors).append(text)
             for image, annotation in (more or {}).items():
-                if image in annotations and not (annotation.is_blank() or annotations[image].is_blank()):
-                    raise ValueError(f"{bundle.root / name} labels {image}, as another file does.")
-                if image not in annotations or not annotation.is_blank():
+                if image not in annotations or not annotations[image].kinds():
                     annotations[image] = annotation
+                elif annotation.kinds():
+                    raise ValueError(f"{bundle.root / name} labels {image}, as another file does.")
     return annotations
 
 
 def _document(bundle: Bundle, name: str, kind: str, classes: ClassList, faults: Faults) -> Annotations | None:
     path, stem = bundle.root / name, splitext(name)[0]
     if name.lower().endswith(".xml"):
-        element = parse_xml(bundle.read(name, MAX_XML_BYTES), path)
+        element = parse_xml(bundle.read(name, "an XML file"), path)
         if element.tag == "annotation":
             return {stem: read_voc_xml(element, path, classes)}
         return read_cvat_xml(element, path, classes, faults) if element.tag == "annotations" else None
-    content = bundle.read(name, MAX_JSON_BYTES)
+    content = bundle.read(name, "a JSON file")
     if b'"categories"' in content and b'"images"' in content and b'"shapes"' not in content:
-        return read_coco_labels(load_coco(path, content), path, classes, faults)
+        return CocoFile(path, content).annotations(classes, faults)
     document = parse_json(content, path)
     if isinstance(document, dict) and "shapes" in document:
         return {stem: read_labelme(document, path, classes)}
     if (features := features_in(document)) is not None:
         return {stem: read_geojson(features, path, classes, faults)}
-    return read_sheet(sheet_of(document, path), kind, classes, faults) if isinstance(document, list) else None
+    return _table(sheet_of(document, path), kind, classes, faults) if isinstance(document, list) else None
+
+
+def _table(sheet: Sheet, kind: str, classes: ClassList, faults: Faults) -> Annotations:
+    if is_label_studio(sheet):
+        return read_label_studio(sheet, classes, faults)
+    return read_coordinates(sheet, kind, classes, faults)

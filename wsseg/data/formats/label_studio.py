@@ -1,30 +1,30 @@
 """Label Studio's regions, from its JSON, JSON-MIN or CSV export. Coordinates are percentages of the image."""
 
 import json
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from wsseg.data.classes import ClassList
 from wsseg.data.faults import Faults, parsing
-from wsseg.data.formats.annotation import Annotation, as_points, ellipse, rectangle, rotated
+from wsseg.data.formats.annotation import Annotation, as_points, ellipse, rotated
 from wsseg.data.limits import require_pixels
-from wsseg.data.sheets import ANNOTATION_HEADING, IMAGE_HEADINGS, Sheet
+from wsseg.data.sheets import IMAGE_HEADINGS, Sheet
 
 
 def is_label_studio(sheet: Sheet) -> bool:
-    return {ANNOTATION_HEADING, "annotator"} <= set(sheet.headings) and sheet.column(
-        IMAGE_HEADINGS
-    ) is not None
+    return all(map(sheet.column, (IMAGE_HEADINGS, ["annotationid"], ["annotator"])))
 
 
 def read_label_studio(sheet: Sheet, classes: ClassList, faults: Faults) -> dict[str, Annotation]:
     annotations: dict[str, Annotation] = {}
-    for number, cells in sheet.rows():
-        image = cells[sheet.column(IMAGE_HEADINGS) or 0]
-        annotation = annotations.setdefault(image, Annotation(sheet.path))
+    image = sheet.column(IMAGE_HEADINGS)
+    for number, cells, _ in sheet.rows():
+        annotation = annotations.setdefault(cells[image], Annotation(sheet.path))
         with faults.collecting(), parsing(f"{sheet.path.name}, row {number}"):
-            for region in (region for cell in cells if cell.startswith("[{") for region in json.loads(cell)):
+            lists = [json.loads(cell) for cell in cells.values() if cell.startswith("[{")]
+            for region in chain.from_iterable(lists):
                 names = next((region[key] for key in region if key.endswith("labels")), None)
                 if names and "original_width" in region:
                     annotation.size = int(region["original_height"]), int(region["original_width"])
@@ -33,22 +33,21 @@ def read_label_studio(sheet: Sheet, classes: ClassList, faults: Faults) -> dict[
 
 
 def _add(annotation: Annotation, value: int, region: dict[str, Any], height: int, width: int) -> None:
-    scale = np.array([width, height]) / 100
+    def pixels(*keys: str) -> np.ndarray:
+        return as_points([region[key] for key in keys]) * (width / 100, height / 100)
+
     if "rle" in region:
         annotation.add_region(value, _painted(bytes(region["rle"]), height, width))
-        return
-    if "points" in region:
-        annotation.add_polygon(value, as_points(region["points"]) * scale)
-        return
-    place = scale * (region["x"], region["y"])  # Shapes turn about it.
-    if "radiusX" in region:
-        outline = ellipse(*place, *(scale * (region["radiusX"], region["radiusY"])))
-        annotation.add_polygon(value, rotated(outline, region.get("rotation"), place))
+    elif "points" in region:
+        annotation.add_polygon(value, pixels("points"))
+    elif "radiusX" in region:  # Shapes turn about their x and y.
+        centre, radii = pixels("x", "y", "radiusX", "radiusY")
+        annotation.add_polygon(value, rotated(ellipse(*centre, *radii), region.get("rotation"), centre))
     elif "height" in region:
-        outline = rectangle(*place, *(place + scale * (region["width"], region["height"])))
-        annotation.add_polygon(value, rotated(outline, region.get("rotation"), place), is_box=True)
+        corner, size = pixels("x", "y", "width", "height")
+        annotation.add_box(value, (*corner, *(corner + size)), region.get("rotation"), corner)
     else:
-        annotation.add_points(value, place)
+        annotation.add_points(value, pixels("x", "y"))
 
 
 def _painted(packed: bytes, height: int, width: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from wsseg.data.classes import ClassList
 from wsseg.data.decoders import open_image
 from wsseg.data.drawings import Drawing
 from wsseg.data.faults import parsing
-from wsseg.data.formats.annotation import Annotation, as_points, ellipse
+from wsseg.data.formats.annotation import Annotation, Shape, as_points, ellipse, extent_round
 
 # The fewest points of each kind of shape. X-AnyLabeling writes `rotation`.
 _KINDS = {"polygon": 3, "oriented_rectangle": 4, "rotation": 4, "rectangle": 2, "circle": 2, "mask": 2}
@@ -64,14 +64,14 @@ def read_labelme(document: dict[str, Any], path: Path, classes: ClassList) -> An
             if not str(shape["label"] or "").strip():
                 raise ValueError("a shape has no label")
             value = classes.mask_value(str(shape["label"]))
-            shapes.append(
-                _Shape(value, kind, points, base64.b64decode(shape["mask"]) if kind == "mask" else b"")
-            )
+            patch = base64.b64decode(shape["mask"]) if kind == "mask" else b""
+            shapes.append(_Shape(value, kind, points, patch))
+            extent = None
             if kind.startswith(("point", "line")):
                 annotation.add_points(value, points)
             else:
                 radius = math.dist(*points[:2])
-                annotation.add_box(value, ellipse(*points[0], radius, radius) if kind == "circle" else points)
-    # LabelMe's own export draws every kind of shape into its masks.
-    annotation.mask, annotation.has_regions = LabelMeMask(path, tuple(shapes), annotation.size), bool(shapes)
+                extent = extent_round(ellipse(*points[0], radius, radius) if kind == "circle" else points)
+            annotation.shapes.append(Shape(value, extent, is_region=True))  # LabelMe's masks show every kind.
+    annotation.mask = LabelMeMask(path, tuple(shapes), annotation.size)
     return annotation

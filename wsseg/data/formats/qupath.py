@@ -11,10 +11,8 @@ from wsseg.data.formats.annotation import Annotation
 def features_in(document: Any) -> list[Any] | None:
     """QuPath writes a collection, a list of features, or a lone one. None for any other document."""
     features = document.get("features", [document]) if isinstance(document, dict) else document
-    is_geojson = isinstance(features, list) and all(
-        isinstance(one, dict) and "geometry" in one for one in features
-    )
-    return features if is_geojson else None
+    is_list = isinstance(features, list) and all(isinstance(one, dict) for one in features)
+    return features if is_list and all("geometry" in one for one in features) else None
 
 
 def read_geojson(features: list[Any], path: Path, classes: ClassList, faults: Faults) -> Annotation:
