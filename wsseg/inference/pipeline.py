@@ -95,7 +95,7 @@ class Pipeline(nn.Module):
         return refine_masks((guide * 255).round_().div_(255), planes, self.settings.refine_iterations)
 
     def label(self, planes: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Planes (..., K, H, W) with the mask values (..., K) -> uint8 mask and its probability (..., H, W)."""
+        """Planes (..., K, H, W) with mask values (..., K) -> uint8 mask and its probability (..., H, W)."""
         best, winner = planes.max(dim=-3)
         mask = values.gather(-1, winner.flatten(-2)).view_as(best)
         return (mask * (best > self.settings.cutoff)).byte(), best

@@ -81,13 +81,8 @@ def _segments(image: Tensor, device: torch.device) -> Iterator[Tensor]:
 
 @functools.lru_cache(maxsize=1)
 def _load(source: str, device: torch.device) -> Any:
-    try:
-        from transformers import Sam2Config, Sam2Model
-        from transformers.utils.logging import disable_progress_bar
-    except ImportError as error:
-        raise ImportError(
-            'SAM 2 needs transformers 5: pip install -U transformers (in a clone: pip install ".[sam]")'
-        ) from error
+    from transformers import Sam2Config, Sam2Model  # which takes seconds
+    from transformers.utils.logging import disable_progress_bar
 
     disable_progress_bar()  # which would run into the commands' own
     folder = Path(source).expanduser()
