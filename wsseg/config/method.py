@@ -36,6 +36,18 @@ class MethodSettings(Settings):
     repeat_rare_tags: bool | Auto = "auto"
     """Show an image more often, the more the untagged images outnumber those of its rarest tag."""
 
+    # Boxes and clicks
+    outline: Literal["sam", "none"] | Auto = "auto"
+    """`sam` turns boxes and clicks into masks before training, by SAM 2, which was trained on masks."""
+    outline_images: PositiveCount = 512
+    """The most images that it outlines. A CPU takes an eighth. The others keep their boxes and clicks."""
+    outline_fill: Fraction = 0.33
+    """A box stays a box if its outline covers less of it. SAM misjudges how wide thin things are drawn."""
+    outline_likeness: Fraction = 0.5
+    """A click's outline should be this like its class: 1 is the clicked things' mean, and 0 the images'."""
+    outline_doubt: Fraction = 0.25
+    """Below this likeness, an outline is dropped, and a place outside them is background, not unknown."""
+
     # The tag head
     tag_loss: Literal["bce", "margin"] = "bce"
     """Binary cross-entropy, or the multi-label margin loss."""

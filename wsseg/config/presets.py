@@ -38,6 +38,7 @@ CAM_METHOD: dict[str, Any] = {
     "refiners": ["walk", "colour"],
     "turn_share": 0.0,
     "repeat_rare_tags": False,
+    "outline": "none",
     "tags_tune_backbone": True,
     "teach_refine_iterations": 10,
     "frozen_share": 0.0,

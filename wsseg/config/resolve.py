@@ -125,9 +125,14 @@ def _method(config: Config, family: Family, facts: Facts) -> MethodSettings:
     name = MethodSettings.from_dict({"name": given.get("name", name)}).name
     chosen = MethodSettings.from_dict({"name": name} | METHODS[name] | given).as_dict()
 
-    # Fine-tuning pays where true masks hold the student to the task, and takes too long on a CPU.
+    has_prompts = "boxes" in facts.labels or "points" in facts.labels
+    if chosen["outline"] == "auto":
+        chosen["outline"] = "sam" if has_prompts else "none"
+    has_masks = "masks" in facts.labels or (has_prompts and chosen["outline"] == "sam")
+
+    # Fine-tuning pays where masks hold the student to the task, and takes too long on a CPU.
     if chosen["teach_start"] == "auto":
-        chosen["teach_start"] = 0.6 if facts.on_gpu and "masks" in facts.labels else None
+        chosen["teach_start"] = 0.6 if facts.on_gpu and has_masks else None
     student = chosen["teach_start"]
     rules = {
         # The student first has to get used to augmented images.
@@ -136,7 +141,7 @@ def _method(config: Config, family: Family, facts: Facts) -> MethodSettings:
         "label_weight": 0.0 if student is None else 1.0,
         "label_start": student or 0.0,
         # Outlines make seeds tight, which leaves few pixels of small, rare things. Wide ones would mislead.
-        "repeat_rare_tags": "masks" in facts.labels or "boxes" in facts.labels,
+        "repeat_rare_tags": has_masks or "boxes" in facts.labels,
     }
     return MethodSettings.from_dict(chosen | {key: rules[key] for key in rules if chosen[key] == "auto"})
 
@@ -182,6 +187,8 @@ def _idle_keys(config: Config) -> Iterator[tuple[Collection[str], str]]:
         yield ["backbone_lr", "frozen_share", *crops], "the backbone stays frozen: see method.teach_start"
     if not (has_copy or is_taught):
         yield ["teach_rounds", "teach_scales", "teach_refine_iterations"], "method.teach_start is null"
+    if method["outline"] == "none":
+        yield [key for key in method if key.startswith("outline_")], "method.outline is none"
     if method["switch_start"] is None:
         yield ["switch_rounds", "switch_min_loss", "average_rate", "average_weight"], "nothing switches"
     if is_taught:

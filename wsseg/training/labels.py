@@ -1,6 +1,6 @@
 """The masks, boxes and points that a user gave for a few training images, as a step sees them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -17,14 +17,27 @@ _POINT_RADIUS = 0.006  # of the canvas: about one pixel of the mask head
 
 
 class TrueLabels:
-    """Only the labelled images take room. Row 0 stands for all the others, of which nothing is known."""
+    """Only the labelled images take room. Row 0 stands for all the others, of which nothing is known.
 
-    def __init__(self, records: Sequence[Record], side: int, stretch: bool, device: torch.device) -> None:
+    `outlines` are masks that were made from some records' boxes or points, by index.
+    """
+
+    def __init__(
+        self,
+        records: Sequence[Record],
+        side: int,
+        stretch: bool,
+        device: torch.device,
+        outlines: Mapping[int, Tensor] | None = None,
+    ) -> None:
+        outlines = outlines or {}
         labelled = [index for index, record in enumerate(records) if record.has_labels]
         self.images = torch.tensor(labelled)
         self._rows = torch.zeros(len(records), dtype=torch.long, device=device)
         self._rows[labelled] = torch.arange(1, len(labelled) + 1, device=device)
-        placed = map_ahead(lambda index: _on_canvas(records[index], side // 2, stretch), labelled)
+        placed = map_ahead(
+            lambda index: _on_canvas(records[index], outlines.get(index), side // 2, stretch), labelled
+        )
         masks, boxes, boxed = zip(*placed, strict=True)
         self._tables = {
             "true_mask": torch.stack([torch.full_like(masks[0], IGNORED), *masks]),
@@ -39,10 +52,11 @@ class TrueLabels:
 
 
 def label_kinds(records: Sequence[Record]) -> set[str]:
-    """Which of "masks", "boxes" and "points" any image has."""
+    """Which of "masks", "boxes" and "points" is the fullest label of any image."""
     sources = [record.label_source for record in records if record.label_source]
     kinds = {"masks": "mask", "boxes": "boxes", "points": "points"}
-    return {kind for kind, field in kinds.items() if any(getattr(source, field) for source in sources)}
+    fullest = (next((kind for kind in kinds if getattr(source, kinds[kind])), None) for source in sources)
+    return set(filter(None, fullest))
 
 
 def known_pixels(inputs: Batch, crop: Crop, side: int) -> Tensor | None:
@@ -64,15 +78,17 @@ def known_pixels(inputs: Batch, crop: Crop, side: int) -> Tensor | None:
     return known.masked_fill_(~crop.valid(side), IGNORE)
 
 
-def _on_canvas(record: Record, side: int, stretch: bool) -> tuple[Tensor, Tensor, bool]:
+def _on_canvas(
+    record: Record, outline: Tensor | None, side: int, stretch: bool
+) -> tuple[Tensor, Tensor, bool]:
     """A mask (side, side), with the points drawn in; boxes (B, 5) as mask value, y0, x0, y1 and
     x1 in fractions of the canvas; and whether the boxes are known."""
     labels, size = record.read_labels(), record.read_size()
     assert labels is not None
     height, width = covered(size, side, stretch)
     mask = torch.full((side, side), IGNORED, dtype=torch.uint8)
-    if labels.mask is not None:
-        mask[:height, :width] = F.interpolate(labels.mask[None, None], (height, width), mode="nearest-exact")
+    if (drawn := outline if labels.mask is None else labels.mask) is not None:
+        mask[:height, :width] = F.interpolate(drawn[None, None], (height, width), mode="nearest-exact")
     reach = max(1, round(_POINT_RADIUS * side))
     for value, x, y in labels.points:
         row, column = int(y * height / size[0]), int(x * width / size[1])

@@ -39,6 +39,7 @@ from wsseg.training.graph import ReplayedStep, Watch, replayed
 from wsseg.training.loader import BatchShape
 from wsseg.training.memory import keep_freed_pages
 from wsseg.training.metrics import TrainMetrics
+from wsseg.training.outlines import require_sam
 from wsseg.training.pipeline import TrainingPipeline
 from wsseg.training.preparer import BatchPreparer, sides_for, uses_tokens
 from wsseg.training.validation import Predictions, Validation
@@ -236,6 +237,8 @@ class WeakSegmenter(LightningModule):
         if stage == "fit":
             for warning in unread_keys(self.config):
                 rank_zero_warn(warning)
+            if self.method.outline == "sam" and {"boxes", "points"} & set(self._facts.labels):
+                require_sam(self.device)
             self._given = dict(self.config)  # A later validation keeps the settings that it was trained with.
 
     @property
@@ -278,6 +281,7 @@ class WeakSegmenter(LightningModule):
         self._pipeline = pipeline = TrainingPipeline(self, preparer, self.config["model"]["compile"])
         self.network.train()
         pipeline.enter(self.global_step)
+        self.findings |= preparer.findings
         if self.cuda_graph and data is not None:
             self._replay = replayed(pipeline, self, Watch(self, pipeline.called_parts, pipeline.phase))
 

@@ -23,6 +23,7 @@ from wsseg.training.labels import TrueLabels, known_pixels
 from wsseg.training.loader import TrainLoader
 from wsseg.training.memory import device_bytes
 from wsseg.training.order import Order, augmentation_draws, repeats_of_rare_tags
+from wsseg.training.outlines import SOURCE, outline
 from wsseg.training.parts import Parts, labeller_of
 
 _DROPOUT_PATTERNS = 2048
@@ -78,13 +79,17 @@ class BatchPreparer:
         self._loader = loader = None if data is None else data.loader
         self._seed, self._labels, order = 0 if data is None else data.seed, None, None
         self._mirrors = method.flip and (0 if loader is None else len(loader.records)) < method.mirror_below
+        outlines: dict[int, Tensor] = {}
         if data is not None and loader is not None:
+            if method.outline == "sam":
+                outlines = outline(loader.records, method, parts.inference.background, self._device)
             if any(record.has_labels for record in loader.records):
-                self._labels = TrueLabels(loader.records, self._side, method.stretch, self._device)
+                self._labels = TrueLabels(loader.records, self._side, method.stretch, self._device, outlines)
             whole = self._order(loader)
             order = data.cached_order(whole, self._bytes_by_phase())
             loader.follow(order or whole, with_images=order is None)
         self.cache = FeatureCache(trainer, self._loader, order)
+        self.findings = {"outlines": {"source": SOURCE, "images": len(outlines)}} if outlines else {}
 
     # The phases
 
