@@ -140,9 +140,9 @@ BUDGETS = {
     ("scratch", False): Budget(64, 32, 10, 600, 3_000),
 }
 
-# Test-time settings, by the same key. A view at the training size keeps patterns that others would lose.
+# Test-time settings, by the same key. A second scale would double the time, and gains nothing.
 INFERENCE: dict[str, dict[str, Any]] = {
-    "ensemble": {"scales": [0.8, 1.0], "refine_iterations": 1, "threshold": 0.4, "min_region": 0.0002},
+    "ensemble": {"scales": [0.9], "refine_iterations": 1, "threshold": 0.4, "min_region": 0.0002},
     "dinov2": {"refine_iterations": 5},
     "resnet": {"threshold": 0.4},
     "scratch": {},

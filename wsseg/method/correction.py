@@ -110,8 +110,8 @@ class LabelCorrection(Part):
         return {"labelled_images": count, "weight": round(self._weight, 3)}
 
     def _read(self, step: Step, data: TrainingSet) -> _Sample:
-        assert data.maps is not None
-        maps = data.maps(step)
+        undecided = step.valid * step.tags[:, :, None, None] / 2
+        maps = undecided if data.maps is None else data.maps(step)
         return _Sample(
             self._reducer(step), resize(step.images, maps.shape[2], antialias=True), step.tags, maps
         )

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from torch import nn
 
 from wsseg.config.method import MethodSettings
+from wsseg.method.contour import ContourLevel
 from wsseg.method.correction import LabelCorrection
-from wsseg.method.refiners import ColourRefinement, ContourLevel, RandomWalk
+from wsseg.method.refiners import ColourRefinement, RandomWalk
 from wsseg.method.seeds.cam import CamSeeds
 from wsseg.method.seeds.cpg import CpgSeeds
 from wsseg.method.seeds.ensemble import EnsembleSeeds

@@ -55,7 +55,8 @@ class TrainingSet:
     memory: int  # of that device, in bytes
     seed: int
     steps: Callable[[Tensor], Iterator[Step]]  # these images (M,), whole and in order, a few at a time
-    maps: Callable[[Step], Tensor] | None = None  # for a refiner: what the parts before it make of a step
+    # For a refiner: what the parts before it make of a step. None unless the seeds are static.
+    maps: Callable[[Step], Tensor] | None = None
 
     def generator(self) -> torch.Generator:
         """Draw from this and not from the global one, so that a resumed run fits the same."""

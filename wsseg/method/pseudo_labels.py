@@ -36,8 +36,10 @@ class PseudoLabeller(NamedTuple):
         if hasattr(self.seeds, "fit") and (found := self.seeds.fit(data)):  # type: ignore[operator]
             findings["seeds"] = found
         for number, refiner in enumerate(self.refiners):
-            before = self._replace(refiners=self.refiners[:number])
-            if hasattr(refiner, "fit") and (found := refiner.fit(replace(data, maps=before.maps))):  # type: ignore[operator]
+            # Other seeds, such as CAMs, say nothing until the network has learnt.
+            is_known = getattr(self.seeds, "is_static", False)
+            maps = self._replace(refiners=self.refiners[:number]).maps if is_known else None
+            if hasattr(refiner, "fit") and (found := refiner.fit(replace(data, maps=maps))):  # type: ignore[operator]
                 findings.setdefault("refiners", {})[type(refiner).__name__] = found
         return findings
 

@@ -1,19 +1,15 @@
 """Refiners: from rough maps to ones that follow the image."""
 
-import math
 from dataclasses import dataclass
-from typing import Annotated
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from wsseg.config.fields import Count, NonNegative, Range
+from wsseg.config.fields import Count
 from wsseg.method.maps import min_max, refine
 from wsseg.method.protocols import Part
 from wsseg.method.step import Step
 from wsseg.models.affinity import random_walk
-
-_Level = Annotated[float, Range(0.01, 0.99)]
 
 
 @dataclass(eq=False)
@@ -61,35 +57,3 @@ class ColourRefinement(Part):
 
     def forward(self, step: Step, maps: Tensor) -> Tensor:
         return refine(step.images, maps, self.iterations)
-
-
-@dataclass(eq=False)
-class ContourLevel(Part):
-    """Min-max normalise maps (N, C, h, w), and raise each to the power that puts its outline at 0.5.
-
-    Coarse features blur a small thing into a larger one, and mark only the best parts of a large one. So the
-    outline is the contour at `level - slope * log(area)`, with the area above 0.5 in rows of features.
-    With no background, classes only compete with each other, and the maps are just normalised.
-
-    Example:
-        >>> wsseg.WeakSegmenter(classes, refiners=["colour", ContourLevel(level=0.65), "correction"])
-    """
-
-    level: _Level = 0.6
-    """The outline of a map that covers as much as one row of the features."""
-    slope: NonNegative = 0.075
-    """How much lower it lies for a map that is e times as large."""
-    lowest: _Level = 0.5
-    """The outline of the largest maps."""
-    highest: _Level = 0.75
-    """The outline of the smallest."""
-
-    replay_safe = True
-
-    def forward(self, step: Step, maps: Tensor) -> Tensor:
-        maps = min_max(maps)
-        if not step.background:
-            return maps
-        rows = (maps > 0.5).float().mean(dim=(2, 3), keepdim=True) * step.features.shape[2]
-        outline = (self.level - self.slope * rows.clamp(min=1e-3).log()).clamp(self.lowest, self.highest)
-        return maps ** (math.log(0.5) / outline.log())

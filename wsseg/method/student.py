@@ -21,13 +21,14 @@ def teacher_labels(
     images: Tensor,
     valid: Tensor,
     tags: Tensor,
+    most_tags: int,
     sides: Sequence[float],
     method: MethodSettings,
 ) -> Tensor:
     """Whole canvases (N, 3, S, S) -> uint8 (N, 2, S, S): the winner's probability in 255ths, and its index.
 
     The network sees each canvas at every one of `sides`, and mirrored. Two planes are enough for the targets,
-    and keep an image's labels small whatever the number of classes.
+    and keep an image's labels small whatever the number of classes. No image has over `most_tags` tags.
     """
     side, multiple = images.shape[2], network.size_multiple
     views = []
@@ -38,7 +39,7 @@ def teacher_labels(
         if method.flip:
             views.append(network(view.flip(3))[0].flip(3))
     # Only the tagged classes matter, and at full size the rest would cost far more than they do.
-    tagged = tags.topk(max(1, int(tags.sum(dim=1).max())), dim=1)  # (N, K)
+    tagged = tags.topk(most_tags, dim=1)  # (N, K)
     rows = torch.arange(len(tags), device=tags.device)[:, None]
     maps = torch.stack([resize(view[rows, tagged.indices].float(), side).sigmoid() for view in views]).mean(0)
     # A tag says that its class is there, however unsure the network is.

@@ -119,12 +119,14 @@ class BatchPreparer:
     def use_teacher(self, teacher: Network, side: int | None) -> None:
         """From now on `teacher` labels the images, seeing them at `side` or at the canvas's."""
         sides = [(side or self._side) * scale for scale in self._method.teach_scales]
+        # Counting a batch's tags would wait for the GPU.
+        most = len(self._parts.classes) if self._loader is None else max(1, int(self._loader.tags.sum(1).max()))
 
         def label(batch: Batch) -> Tensor:
             images = _as_floats(self.cache.get("image", batch))
             valid = Crop.whole(self.cache.get("sizes", batch) / self._side).valid(self._side)
             with self._trainer.precision_plugin.forward_context():
-                return teacher_labels(teacher, images, valid, batch["tags"], sides, self._method)
+                return teacher_labels(teacher, images, valid, batch["tags"], most, sides, self._method)
 
         self.cache.forget("seeds")
         self.cache.define("labels", label)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from wsseg.config.fields import Count, Fraction, PositiveCount
+from wsseg.method.contour import ContourLevel
 from wsseg.method.label_loss import Labels
 from wsseg.method.maps import IMPOSSIBLE, min_max, one_hot, resize
 from wsseg.method.projection import IMAGES_FOR_PCA, Projection, TokenReducer
 from wsseg.method.protocols import Part, TrainingSet, draw_balanced
-from wsseg.method.refiners import ContourLevel
 from wsseg.method.seeds.matching import Bank
 from wsseg.method.seeds.probes import CamProbe, Probe
 from wsseg.method.seeds.selection import Selection, count_true
@@ -200,11 +200,13 @@ class EnsembleSeeds(Part):
 
     def _label_losses(self, data: TrainingSet, rows: Tensor) -> Tensor:
         """(K,): how far each candidate is from the labels of these images."""
-        steps, level = list(data.steps(rows[: self.selection.labelled_images])), ContourLevel()
+        steps = list(data.steps(rows[: self.selection.labelled_images]))
         labels, candidates = Labels.of(steps), torch.cat([self._candidates(step) for step in steps])
+        side = labels.known.shape[2]
+        images = torch.cat([resize(step.images, side, antialias=True) for step in steps])
 
         def outlined(maps: Tensor) -> Tensor:
-            return level(steps[0], resize(maps, labels.known.shape[2]))
+            return ContourLevel().on_their_own(images, resize(maps, side), labels.tags)
 
         areas = (outlined(self._weighted(candidates, True)) > 0.5).sum(dim=(2, 3))  # as the tags alone chose
         logits = (self.selection.logit_gain * (outlined(maps) - 0.5) for maps in candidates.unbind(dim=1))

@@ -1,0 +1,105 @@
+"""Which contour of a class's maps is its outline, told with no true mask."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from wsseg.config.fields import NonNegative, Positive, PositiveCount, Range
+from wsseg.method.maps import min_max, resize
+from wsseg.method.protocols import Part, TrainingSet
+from wsseg.method.step import Step
+
+_Level = Annotated[float, Range(0.01, 0.99)]
+_LEAST = 0.02  # under a logarithm, so that one flat map or image cannot decide for all
+
+
+@dataclass(eq=False)
+class ContourLevel(Part):
+    """Min-max normalise maps (N, C, h, w), and raise each to the power that puts its class's outline at 0.5.
+
+    Coarse features blur a thin thing into a wider one, and mark only the best parts of a large one, so no one
+    level suits all classes. An outline is the contour whose area changes least with the level, and which lies
+    on the images' strongest edges. With no background, or seeds that are not static, maps are only normalised.
+
+    Example:
+        >>> wsseg.WeakSegmenter(classes, refiners=["colour", ContourLevel(lowest=0.4), "correction"])
+    """
+
+    lowest: _Level = 0.2
+    """The lowest level that is tried."""
+    highest: _Level = 0.8
+    """The highest."""
+    spacing: _Level = 0.05
+    """Between two levels."""
+    edge_weight: NonNegative = 1.0
+    """Of the log of the edges' strength along a contour, against that of its change in area."""
+    images: PositiveCount = 256
+    """The most tagged images that levels are tried on."""
+    prior_images: NonNegative = 10.0
+    """A class with this many images counts its own costs as much as those of all classes."""
+    temperature: Positive = 0.05
+    """Of the softmax over the levels."""
+
+    replay_safe = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._levels: Tensor | None = None  # (C,)
+
+    def forward(self, step: Step, maps: Tensor) -> Tensor:
+        maps = min_max(maps)
+        return maps if self._levels is None else _outlined(maps, self._levels)
+
+    def fit(self, data: TrainingSet) -> dict[str, Any] | None:
+        """Returns each class's level."""
+        rows = data.draw(len(data.tags), data.generator())
+        rows = rows[data.tags[rows].any(dim=1)][: self.images]
+        if data.maps is None or not data.background or not len(rows):
+            return None
+        costs = torch.cat([self._costs(step.images, data.maps(step), step.tags) for step in data.steps(rows)])
+        self._levels = self._cheapest(costs, data.tags[rows].to(data.device))
+        levels = (round(level, 3) for level in self._levels.tolist())
+        return {"levels": dict(zip(data.classes, levels, strict=True))}
+
+    def on_their_own(self, images: Tensor, maps: Tensor, tags: Tensor) -> Tensor:
+        """`forward`, with levels that are fitted to these maps alone."""
+        return _outlined(min_max(maps), self._cheapest(self._costs(images, maps, tags), tags))
+
+    def _tried(self) -> Tensor:
+        return torch.arange(self.lowest, max(self.lowest, self.highest) + 1e-6, self.spacing)
+
+    def _costs(self, images: Tensor, maps: Tensor, tags: Tensor) -> Tensor:
+        """(P, L): what each level costs, for each of the P ones in `tags` (N, C)."""
+        smooth = F.avg_pool2d(resize(images, maps.shape[2], antialias=True), 3, 1, 1, count_include_pad=False)
+        edges = _steps(smooth).sum(dim=1)  # (N, pairs of neighbours)
+        edges = (edges / edges.mean(dim=1, keepdim=True).clamp(min=1e-6))[tags.nonzero()[:, 0]]
+        maps = min_max(maps.float())[tags > 0]  # (P, h, w)
+
+        def cost(level: float) -> Tensor:
+            outer, inner = ((maps > level + side * self.spacing).sum(dim=(1, 2)).log1p() for side in (-1, 1))
+            contour = _steps((maps > level).float())
+            strength = (contour * edges).sum(dim=1) / contour.sum(dim=1).clamp(min=1)
+            return (outer - inner + _LEAST).log() - self.edge_weight * (strength + _LEAST).log()
+
+        return torch.stack([cost(level) for level in self._tried().tolist()], dim=1)
+
+    def _cheapest(self, costs: Tensor, tags: Tensor) -> Tensor:
+        """(C,): levels. Where all cost the same, the middle one."""
+        is_of_class = F.one_hot(tags.nonzero()[:, 1], tags.shape[1]).T.float()  # (C, P)
+        shared = costs.sum(dim=0) / max(1, len(costs))
+        counts = is_of_class.sum(dim=1, keepdim=True) + self.prior_images
+        by_class = (is_of_class @ costs + self.prior_images * shared) / counts.clamp(min=1)
+        return (-by_class / self.temperature).softmax(dim=1) @ self._tried().to(costs.device)
+
+
+def _outlined(maps: Tensor, levels: Tensor) -> Tensor:
+    return maps ** (math.log(0.5) / levels.log())[:, None, None]
+
+
+def _steps(planes: Tensor) -> Tensor:
+    """(..., h, w) -> (..., pairs): how much each two neighbours differ."""
+    return torch.cat([planes.diff(dim=dim).flatten(-2) for dim in (-2, -1)], dim=-1).abs()
