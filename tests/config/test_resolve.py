@@ -82,7 +82,7 @@ def test_a_wrong_setting_is_named(method, message):
     [
         (True, ["masks"], True),
         (True, [], False),
-        (True, ["boxes", "points"], False),
+        (True, ["boxes", "points"], True),
         (False, ["masks"], False),
     ],
 )

@@ -110,7 +110,7 @@ def test_boxes_and_points_together_train_in_half_precision(root, tmp_path):
     (tmp_path / "boxes.csv").write_text("image,class,x0,y0,x1,y1\n1.png,green,12,8,24,16\n")
     (tmp_path / "points.csv").write_text("image,class,x,y\n3.png,green,40,20\n1.png,green,14,10\n")
     data = data_of(root, train_boxes=tmp_path / "boxes.csv", train_points=tmp_path / "points.csv")
-    module = fit(data, 2, precision="bf16-mixed")
+    module = fit(data, 2, precision="bf16-mixed", method={"outline": "none"})
     assert module.global_step == 2 and all(each.isfinite().all() for each in module.parameters())
 
 
@@ -182,7 +182,8 @@ def test_outlines_have_the_tagged_images_repeated_and_clicks_do_not(root, tmp_pa
     def watch(_trainer, _module, batch, _number):
         shown.extend(batch["index"].tolist())
 
-    fit(data, 5, [lightning.pytorch.callbacks.LambdaCallback(on_train_batch_start=watch)])
+    callback = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_start=watch)
+    fit(data, 5, [callback], method={"outline": "none"})
     expected = [repeats if one.tags else 1 for one in kept]
     assert np.bincount(shown[: sum(expected)]).tolist() == expected
 

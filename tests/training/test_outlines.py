@@ -20,6 +20,7 @@ from wsseg.data.records import LabelSource, Point
 from wsseg.inference.prompts import Segment
 from wsseg.inference.sam import load_sam
 from wsseg.training import outlines
+from wsseg.training.arguments import describe_method
 from wsseg.training.labels import TrueLabels, label_kinds
 from wsseg.training.run.trainer import training_flags
 
@@ -167,6 +168,7 @@ def test_the_users_mask_and_clicks_have_the_last_word(stand_in):
 def test_the_default_method_alone_outlines_and_then_has_a_student(config, labels, outline, student):
     method = resolve(config, Facts(on_gpu=True, labels=labels))["method"]
     assert (method["outline"], method["teach_start"]) == (outline, student)
+    assert ("trained on masks" in describe_method(MethodSettings(**method), False)) == (outline == "sam")
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from wsseg.config.model import CUSTOM, PRETRAINED
 from wsseg.method.losses import LOSS_NAMES
 from wsseg.method.named import PARTS
 from wsseg.method.protocols import as_module, name_of
+from wsseg.training.outlines import SOURCE
 
 
 def given_model(
@@ -73,7 +74,9 @@ def describe_method(method: MethodSettings, has_teacher: bool) -> str:
     stages += [
         f"{name}: {'none' if start is None else f'from {start:.0%}'}" for name, start in starts.items()
     ]
-    return f"{method.name} ({'pseudo-labels from the teacher' if has_teacher else '; '.join(stages)})"
+    stages = ["pseudo-labels from the teacher"] if has_teacher else stages
+    outlines = [f"outlines: {SOURCE}"] if method.outline == "sam" else []
+    return f"{method.name} ({'; '.join(outlines + stages)})"
 
 
 def _noted(part: object) -> str | dict[str, str]:
