@@ -114,6 +114,13 @@ def test_boxes_and_points_together_train_in_half_precision(root, tmp_path):
     assert module.global_step == 2 and all(each.isfinite().all() for each in module.parameters())
 
 
+def test_other_seeds_take_the_default_refiners_and_masks(root):
+    module = fit(data_of(root, train_masks=root / "few"), steps=2, method={"seeds": "cam"})
+
+    assert list(module.method.refiners) == ["colour", "contour", "correction"]
+    assert list(module.findings["refiners"]) == ["LabelCorrection"]
+
+
 def test_a_plain_loader_learns_too(root):
     data = data_of(root)
     items = [

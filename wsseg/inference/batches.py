@@ -77,8 +77,11 @@ class Batcher:
                     turn += len(seen.evidence)
                     yield seen
 
-    def _batches(self, inputs: Iterable[Input]) -> Iterator[tuple[Shapes, dict[int, Input]]]:
-        """The inputs by their numbers, with their pixels on the device, in groups that share their views."""
+    def _batches(self, inputs: Iterable[Input]) -> Iterator[tuple[Shapes, dict[int, Input], bool]]:
+        """The inputs by their numbers, with their pixels on the device, in groups that share their views.
+
+        The flag marks a stream of one image, as from `predict`, which a full batch would slow down.
+        """
         settings = self.pipeline.settings
         view_pixels = sum((settings.size * scale) ** 2 for scale in settings.scales) * (1 + settings.flip)
         logit_bytes = 4 * self.pipeline.num_classes * view_pixels / 16  # at stride 4
@@ -91,9 +94,9 @@ class Batcher:
             shapes = tuple(self.pipeline.view_shape(shape, scale) for scale in settings.scales)
             return shapes, max(map(self._slots, shapes))
 
-        def release(shapes: Shapes) -> tuple[Shapes, dict[int, Input]]:
+        def release(shapes: Shapes, is_alone: bool = False) -> tuple[Shapes, dict[int, Input], bool]:
             del held[shapes]
-            return shapes, waiting.pop(shapes)
+            return shapes, waiting.pop(shapes), is_alone
 
         for number, image in enumerate(inputs):
             shapes, full = batch_for(shape_of(image.pixels))
@@ -105,13 +108,12 @@ class Batcher:
                 yield release(shapes)
             while waiting and (max if self.ordered else sum)(held.values()) >= _WAIT_BYTES:
                 yield release(next(iter(waiting)))
-        yield from map(release, list(waiting))
+        yield from (release(shapes, is_alone=number == 0) for shapes in list(waiting))
 
     def _run(
-        self, shapes: Shapes, members: dict[int, Input]
+        self, shapes: Shapes, members: dict[int, Input], is_alone: bool
     ) -> tuple[Tensor, tuple[list[Stack], tuple[Tensor, ...]]]:
         stacks = list(self._stacks(members))
-        is_alone = list(members) == [0]  # as from `predict`, which a full batch would slow down
         with evaluating(self.pipeline.network, self.device):
             by_scale = [
                 self._look_at(stacks, shape, 1 if is_alone else self._slots(shape)) for shape in shapes

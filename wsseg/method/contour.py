@@ -23,7 +23,8 @@ class ContourLevel(Part):
 
     Coarse features blur a thin thing into a wider one, and mark only the best parts of a large one, so no one
     level suits all classes. An outline is the contour whose area changes least with the level, and which lies
-    on the images' strongest edges. With no background, or seeds that are not static, maps are only normalised.
+    on the images' strongest edges. With no background, or with seeds that are not static, it only
+    normalises.
 
     Example:
         >>> wsseg.WeakSegmenter(classes, refiners=["colour", ContourLevel(lowest=0.4), "correction"])

@@ -120,7 +120,9 @@ class BatchPreparer:
         """From now on `teacher` labels the images, seeing them at `side` or at the canvas's."""
         sides = [(side or self._side) * scale for scale in self._method.teach_scales]
         # Counting a batch's tags would wait for the GPU.
-        most = len(self._parts.classes) if self._loader is None else max(1, int(self._loader.tags.sum(1).max()))
+        most = (
+            len(self._parts.classes) if self._loader is None else max(1, int(self._loader.tags.sum(1).max()))
+        )
 
         def label(batch: Batch) -> Tensor:
             images = _as_floats(self.cache.get("image", batch))
