@@ -28,8 +28,6 @@ def put(folder, files):
 def command(out, files, overwrite=False, meanwhile=lambda: None, name="predict", patterns=PATTERNS):
     with output_folder(out, name, patterns, overwrite) as folder:
         put(folder.work, files)
-        for each in files:
-            folder.note(each)
         meanwhile()
 
 
@@ -128,7 +126,8 @@ def test_no_sequence_of_commands_and_edits_loses_a_users_file(tmp_path, seed):
         name, text = rng.choice(names), f"user's {rng.random()}"
         users.pop(contents(out).get(name), None)  # They may replace their own work.
         users[text] = name
-        put(out, {name: text})
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        (out / name).write_text(text)
 
     for number in range(12):
         files = dict.fromkeys(rng.sample(NAMES, rng.randint(1, 4)), f"result {number}")
@@ -145,7 +144,7 @@ def test_no_sequence_of_commands_and_edits_loses_a_users_file(tmp_path, seed):
             elif action == "kill":
                 killed_command(out, files)
             elif action == "edit meanwhile":
-                command(out, files, True, lambda files=files: edit(list(files)))
+                command(out, files, True, lambda: edit([*NAMES, "masks/true.png"]))
             else:
                 command(out, files, rng.random() < 0.8, fail if action == "fail" else lambda: None)
                 shown = {name: text for name, text in contents(out).items() if not name.startswith("kept_")}

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from wsseg.training.module import WeakSegmenter
 
 __all__ = ["TaggedDataModule", "WeakSegmenter", "load", "train"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Imported on first use, so that `import wsseg`, and with it every command's --help, does not wait for torch.
 _LAZY = {

@@ -22,6 +22,9 @@ from filelock import FileLock, Timeout
 RECORD = ".wsseg.json"
 SECONDS_FOR_A_LOCK = 1  # The ranks of a killed run take a moment to follow it.
 
+# For each folder that a command is writing to, a file that its threads and forked workers all append to.
+_journals: dict[Path, BinaryIO] = {}
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -33,6 +36,11 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield draft
+        for folder, journal in list(_journals.items()):
+            if path.is_relative_to(folder):
+                journal.write(
+                    json.dumps([path.relative_to(folder).as_posix(), _digest(draft)]).encode() + b"\n"
+                )
         draft.replace(path)
     except OSError as error:
         kept = " The previous one is whole." if path.exists() else ""
@@ -87,7 +95,7 @@ def output_folder(
 ) -> Iterator["OutputFolder"]:
     """Lock `path` for one result of `command`, whose files match the glob `patterns`.
 
-    Write them under the folder's `work`. That is `path` itself, unless an earlier result lies there: then it
+    Write them with `replacing`, under the folder's `work`. That is `path` itself, unless an earlier result lies there: then it
     is a draft, which takes the place of that whole result if the block ends without an error.
 
     Example:
@@ -97,7 +105,7 @@ def output_folder(
     with locked(path):
         folder = OutputFolder(path, command)
         if not folder.check(patterns, overwrite):
-            with folder.recording(patterns):
+            with folder.recording(), folder.journal():
                 yield folder
             return
         folder.discard_draft()
@@ -153,8 +161,21 @@ class OutputFolder:
         return bool(earlier)
 
     @contextmanager
-    def recording(self, patterns: Collection[str]) -> Iterator[None]:
-        """Record the matching files that the block writes in the folder itself, however it ends."""
+    def journal(self) -> Iterator[None]:
+        """Note exactly what `replacing` writes here, so that nothing which a user saves meanwhile is ours."""
+        with tempfile.TemporaryFile("a+b", buffering=0) as journal:
+            _journals[self.path] = journal
+            try:
+                yield
+            finally:
+                del _journals[self.path]
+                journal.seek(0)
+                for name, digest in map(json.loads, journal.read().splitlines()):
+                    self._files[name] = self.command, digest
+
+    @contextmanager
+    def recording(self, patterns: Collection[str] = ()) -> Iterator[None]:
+        """Save the record however the block ends, with the matching files, which other libraries write."""
         before = {name: _stamp(self.path / name) for name in _find(self.path, patterns)}
         if self.command in self._writing:  # What a killed command rewrote was not changed by the user.
             self._files = {name: entry for name, entry in self._files.items() if self.owns(name)}
@@ -193,12 +214,12 @@ class OutputFolder:
         else:
             (self.path / RECORD).unlink(missing_ok=True)
 
-    def publish(self, patterns: Collection[str], logs: Collection[str] = ()) -> None:
-        """Put the draft in the place of the earlier result. `logs` are recorded, but never in the way."""
+    def publish(self, patterns: Collection[str]) -> None:
+        """Put the draft in the place of the earlier result."""
         new = [name for name in _find(self.draft, ["**/*"]) if _is_file_or_link(self.draft / name)]
         stale = {*_find(self.path, patterns), *filter(self.owns, self._earlier())} - set(new)
         self.work = self.path
-        with self.recording([*patterns, *logs]):
+        with self.recording(), self.journal():
             for name in new:
                 with replacing(self.path / name) as target:
                     shutil.move(self.draft / name, target)

@@ -86,7 +86,7 @@ def _run(job: Job[PredictSettings]) -> None:
         backend_for(predictor.device)  # builds the kernels, or says why not, before the work starts
         with job.output([pattern for kind in kinds for pattern in kind.patterns]) as out:
             run = outputs.PredictionRun(predictor, out.work, settings.pixel_size, settings.true_tags)
-            predict_files(run, files, kinds, out.note)
+            predict_files(run, files, kinds)
             for failure in run.failures.values():
                 say(printable(failure), sys.stderr)
             done = len(files) - len(run.failures)

@@ -6,7 +6,7 @@ At a GPU's pace, threads hold the interpreter too long, so there the workers are
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,7 +41,6 @@ class _Draft(NamedTuple):
 
 class _Written(NamedTuple):
     place: int
-    mask: str | None
     parts: list[Any]  # one for each output
 
 
@@ -53,12 +52,8 @@ def predict_files(
     run: PredictionRun,
     files: Sequence[ImageFile],
     kinds: Sequence[type[Output]],
-    note_mask: Callable[[str], None] = lambda name: None,
 ) -> None:
-    """Write these `kinds` of output. A file that cannot be read goes into the run's failures.
-
-    `note_mask` is told the name of each mask that is done.
-    """
+    """Write these `kinds` of output. A file that cannot be read goes into the run's failures."""
     job = _Job(run, files, [kind(run) for kind in kinds])
     written: list[_Written] = []
     with (
@@ -73,8 +68,6 @@ def predict_files(
             for done in itertools.chain.from_iterable(workers.map(job.write, tasks, ahead, _bytes_in)):
                 written.append(done)
                 task.done = len(written) + len(run.failures)
-                if done.mask:
-                    note_mask(done.mask)
         finally:
             workers.wind_down()  # so that no file is left half written
         run.is_complete = True
@@ -171,7 +164,7 @@ class _Job:
             regions = Regions(result.mask, result.confidence)
             image = Predicted(self.files[index], result, regions, pixels, maps, names)
             parts = [output.write(image) for output in self.outputs]
-            written.append(_Written(index, names["mask"], parts))
+            written.append(_Written(index, parts))
         return written
 
 

@@ -133,7 +133,7 @@ def claimed(out: Path, overwrite: bool, resumed: Resumed, results: tuple[str, ..
             if not (output.draft / CHECKPOINT).exists():
                 output.discard_draft()
             raise
-        output.publish(files, _LOGS)
+        output.publish(files)
 
 
 def _holds_earlier_run(output: OutputFolder, files: tuple[str, ...], overwrite: bool) -> bool:
