@@ -38,9 +38,8 @@ def replacing(path: Path) -> Iterator[Path]:
         yield draft
         for folder, journal in list(_journals.items()):
             if path.is_relative_to(folder):
-                journal.write(
-                    json.dumps([path.relative_to(folder).as_posix(), _digest(draft)]).encode() + b"\n"
-                )
+                entry = json.dumps([path.relative_to(folder).as_posix(), _digest(draft)])
+                journal.write(f"{entry}\n".encode())
         draft.replace(path)
     except OSError as error:
         kept = " The previous one is whole." if path.exists() else ""
@@ -95,8 +94,8 @@ def output_folder(
 ) -> Iterator["OutputFolder"]:
     """Lock `path` for one result of `command`, whose files match the glob `patterns`.
 
-    Write them with `replacing`, under the folder's `work`. That is `path` itself, unless an earlier result lies there: then it
-    is a draft, which takes the place of that whole result if the block ends without an error.
+    Write them with `replacing`, under the folder's `work`. That is `path` itself, unless an earlier result
+    lies there: then it is a draft, which takes that whole result's place if the block ends without an error.
 
     Example:
         >>> with output_folder(Path("out"), "predict", ["masks/**/*.png", "predictions.json"]) as folder:
@@ -207,7 +206,7 @@ class OutputFolder:
         self._save()
 
     def _save(self) -> None:
-        files = [[name, *entry] for name, entry in self._files.items()]
+        files = [[name, *entry] for name, entry in sorted(self._files.items())]
         record = {"files": files, "writing": sorted(self._writing)}
         if any(record.values()):
             write_atomically(self.path / RECORD, json.dumps(record).encode())

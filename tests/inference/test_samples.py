@@ -18,8 +18,6 @@ from wsseg.inference.loading import load_network
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
 def sample(request):
     path = Path(__file__).parent / "samples" / f"format_{request.param}.ckpt"
-    if request.param == FORMAT_VERSION and not path.exists():
-        pytest.skip("today's format gets its sample when it is released")
     assert torch.load(path, weights_only=True)["wsseg"]["format_version"] == request.param
     assert path.stat().st_size < 400_000
     return path

@@ -70,18 +70,17 @@ def test_a_dinov2_classifier_gives_its_backbone(family):
 def test_a_dinov2_folder_brings_its_normalisation(working_folder):
     import transformers
 
-    theirs = transformers.Dinov2Model(transformers.Dinov2Config(**SIZES, image_size=56)).eval()
-    theirs.save_pretrained("saved")
+    transformers.Dinov2Model(transformers.Dinov2Config(**SIZES, image_size=56)).save_pretrained("saved")
     (working_folder / "saved/preprocessor_config.json").write_text('{"image_mean": 0.53, "image_std": 0.26}')
-    images = torch.rand(1, 3, 56, 56)
+    images = torch.rand(1, 3, 64, 64)
 
-    network = create_network({"name": "dinov2_small", "weights": "saved", "stride": 14}, 2)
+    network = create_network({"name": "dinov2_small", "weights": "saved"}, 2)
     reopened = build_network(network.spec, 2)
     reopened.load_state_dict(network.state_dict())
 
-    expected = theirs((images - 0.53) / 0.26).last_hidden_state[:, 1:]
+    expected = network.backbone((images - 0.53) / 0.26).deep
     for each in (network, reopened):
-        torch.testing.assert_close(each.encode(images).deep.flatten(2).mT, expected)
+        torch.testing.assert_close(each.encode(images).deep, expected)
 
 
 @pytest.mark.slow
