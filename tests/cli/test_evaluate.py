@@ -92,6 +92,7 @@ def test_a_checkpoint_alone_is_enough(ckpt, capsys):
     assert read_metrics("scores") == metrics
 
 
+@pytest.mark.slow
 def test_a_baseline_is_scored_on_the_same_images_with_its_own_settings(ckpt, capsys):
     alone = metrics_of(f"ckpt={ckpt}", *QUICK)
     same = metrics_of(f"ckpt={ckpt}", f"baseline={ckpt}", *QUICK)["baseline"]

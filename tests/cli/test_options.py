@@ -171,6 +171,8 @@ def test_each_experiment_runs_on_its_layout(experiment):
         "model.weights=null",
     ]
     tiny = TINY_VIT[1:] if "dinov2" in experiment else ["model.name=resnet_tiny"]
+    if experiment == "glas":
+        tiny = [*TINY_VIT[1:], "data.name=voc", "data.tile=0"]
     if "mobile" in experiment:
         tiny = ["model.name=timm/test_efficientnet"]
     if experiment.endswith("taught"):

@@ -19,6 +19,7 @@ from wsseg.config.command import OutputKeys, Values, section
 from wsseg.config.data import DATA_SETTINGS
 from wsseg.config.inference import InferenceSettings
 from wsseg.config.run import TrainSettings
+from wsseg.files import write_atomically
 
 SCRIPTS = Path(__file__).resolve().parents[2] / "scripts"
 COMMANDS = ["train", "evaluate", "predict", "check_data", "export", "suggest"]
@@ -73,7 +74,7 @@ def error_of(capsys, *arguments, **options):
 
 def write_result(job):
     with job.output(["result.txt"]) as out:
-        (out.work / "result.txt").write_text(str(job.settings.seed))
+        write_atomically(out.work / "result.txt", str(job.settings.seed).encode())
 
 
 @pytest.mark.parametrize("name", ODD_NAMES)

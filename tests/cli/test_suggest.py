@@ -38,6 +38,7 @@ def suggestions(ckpt, *arguments):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_every_class_is_asked_for_and_wrong_tags_come_first(ckpt, device):
     to_label, doubtful = suggestions(ckpt, "count=3", f"device={device}")
     assert {tag.lstrip("'") for row in to_label for tag in row["tags"].split("; ")} == set(CLASSES)

@@ -134,6 +134,7 @@ def test_a_mask_of_one_class_leaves_a_clicked_class_as_its_clicks_alone_would(sc
     assert found[~scene.truth[FEW:]].float().mean() < 0.05
 
 
+@pytest.mark.slow
 def test_labels_move_the_seeds_less_if_these_nearly_fit_or_only_one_image_has_them(scene):
     def weight(seeds, count=FEW):
         labels = scene.labelled("masks").select(torch.arange(count))

@@ -225,6 +225,7 @@ def test_the_callers_own_wandb_run_gets_the_figures_and_stays_open(home, monkeyp
         theirs = wandb.init(mode="offline", dir="theirs")
         train("run", "logger=wandb", "trainer.max_steps=2")
         assert wandb.run is theirs
+        theirs.finish()
     finally:
         wandb.teardown()
 

@@ -3,6 +3,7 @@ from benchmarks.command import main
 from tests.run.runs import read_json
 
 
+@pytest.mark.slow
 def test_the_training_benchmark_measures_feeding_determinism_and_scaling():
     main(["benchmarks=training", "small=true", "compile=false", "repeats=1", "device=cpu", "out=results"])
 

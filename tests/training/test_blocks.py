@@ -37,6 +37,7 @@ def blocks_of(size, count, steps, batch_size, **changes):
     per_step=st.integers(1, 2),
     ranks=st.integers(1, 4),
 )
+@pytest.mark.slow
 def test_blocks_fit_and_show_every_image(size, num_images, num_labelled, epochs, batch_size, per_step, ranks):
     steps = epochs * num_images // (batch_size * per_step)
     first = blocks_of(
@@ -133,6 +134,7 @@ def test_each_image_is_encoded_once_within_the_limit_and_by_the_same_workers(mon
     assert "3 blocks of up to 8 images" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_block_holds_the_values_that_a_step_would_make(monkeypatch):
     """Canvases, tokens, seeds and labels, with mirror images, and with labels made anew within a block."""
     monkeypatch.setattr("wsseg.training.datamodule.images_that_fit", lambda *_: 8)
@@ -157,6 +159,7 @@ def test_a_block_holds_the_values_that_a_step_would_make(monkeypatch):
     assert checked == {"image": 20, "sizes": 20, "features": 10, "seeds": 10, "labels": 10}
 
 
+@pytest.mark.slow
 def test_resume_is_exact_though_the_free_memory_has_changed(monkeypatch):
     def train(room, path=None, callbacks=()):
         monkeypatch.setattr("wsseg.training.datamodule.images_that_fit", lambda *_: room)
@@ -222,6 +225,7 @@ def train_on_a_rank(rank):
     return found
 
 
+@pytest.mark.slow
 def test_two_ranks_each_encode_their_own_part():
     first, second = on_ranks(train_on_a_rank)
 

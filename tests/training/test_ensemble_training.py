@@ -85,6 +85,7 @@ def covered_share(module, data, colour):
     return masks[(torch.stack(images).permute(0, 2, 3, 1) == torch.tensor(colour)).all(dim=3).numpy()].mean()
 
 
+@pytest.mark.slow
 def test_tags_find_what_goes_with_them_and_three_masks_tell_it_apart(root):
     data = data_of(root)
     module = fit(data)
@@ -95,6 +96,7 @@ def test_tags_find_what_goes_with_them_and_three_masks_tell_it_apart(root):
     assert covered_share(module, data, GREEN) > 0.8 and covered_share(module, data, RED) < 0.1
 
 
+@pytest.mark.slow
 def test_neither_a_resume_nor_the_caches_change_the_weights(root, tmp_path):
     labelled = functools.partial(data_of, root, train_masks=root / "few")
     saver = lightning.pytorch.callbacks.ModelCheckpoint(
@@ -106,6 +108,7 @@ def test_neither_a_resume_nor_the_caches_change_the_weights(root, tmp_path):
     torch.testing.assert_close(fit(labelled(cache=False), 10).state_dict(), whole, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_boxes_and_points_together_train_in_half_precision(root, tmp_path):
     (tmp_path / "boxes.csv").write_text("image,class,x0,y0,x1,y1\n1.png,green,12,8,24,16\n")
     (tmp_path / "points.csv").write_text("image,class,x,y\n3.png,green,40,20\n1.png,green,14,10\n")
@@ -121,6 +124,7 @@ def test_other_seeds_take_the_default_refiners_and_masks(root):
     assert list(module.findings["refiners"]) == ["LabelCorrection"]
 
 
+@pytest.mark.slow
 def test_a_plain_loader_learns_too(root):
     data = data_of(root)
     items = [
@@ -131,6 +135,7 @@ def test_a_plain_loader_learns_too(root):
     assert covered_share(module, data, BLUE) < 0.05
 
 
+@pytest.mark.slow
 def test_dropout_hides_other_channels_of_each_image_and_only_in_training(root):
     seen = []
 
@@ -145,6 +150,7 @@ def test_dropout_hides_other_channels_of_each_image_and_only_in_training(root):
     assert seen[-1].any(dim=(2, 3)).all()
 
 
+@pytest.mark.slow
 def test_the_fit_changes_no_setting_and_says_what_it_chose(root):
     module = fit(data_of(root, train_masks=root / "few"), 1, smoothing_steps=2, inference={"threshold": 0.5})
     assert module.network.spec["smoothing_steps"] == 2 and module.predictor().settings.threshold == 0.5
@@ -158,6 +164,7 @@ def test_ensemble_seeds_need_a_frozen_transformer():
     assert wsseg.WeakSegmenter(["green"], Colours(), method={"freeze_backbone": False}).method.seeds == "cam"
 
 
+@pytest.mark.slow
 def test_a_student_gets_labelled_images_in_each_batch_and_switches_to_its_average(root):
     data, shown, logged = data_of(root, train_masks=root / "few"), [], {}
 
@@ -177,6 +184,7 @@ def test_a_student_gets_labelled_images_in_each_batch_and_switches_to_its_averag
 
 
 @pytest.mark.parametrize(("kind", "repeats"), [("points", 1), ("boxes", 4)])
+@pytest.mark.slow
 def test_outlines_have_the_tagged_images_repeated_and_clicks_do_not(root, tmp_path, kind, repeats):
     (tmp_path / "boxes.csv").write_text("image,class,x0,y0,x1,y1\n1.png,green,12,8,24,16\n")
     (tmp_path / "points.csv").write_text("image,class,x,y\n1.png,green,14,10\n")
@@ -254,6 +262,7 @@ def test_labels_turn_with_their_image():
 
 
 @pytest.mark.parametrize("stop", [2, 4, 6, 8])
+@pytest.mark.slow
 def test_a_student_resumes_exactly_and_tunes_only_the_later_blocks(tmp_path, stop):
     def train(**keys):
         data = fits.shapes()

@@ -58,12 +58,14 @@ def train_on_a_rank(_rank):
         return eager, train(True, **ranks), (replays_with_gloo, Tape.replays)
 
 
+@pytest.mark.slow
 def test_two_ranks_replay_their_steps_with_pooled_statistics():
     for eager, replayed, replays in on_ranks(train_on_a_rank):
         torch.testing.assert_close(replayed, eager, rtol=0, atol=0)
         assert replays == (0, 2 * STEPS - 2)
 
 
+@pytest.mark.slow
 def test_the_default_method_is_replayed_through_its_student(monkeypatch):
     use_tapes(monkeypatch)
 

@@ -31,18 +31,21 @@ def teacher(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_cam_seeds_the_switch_and_self_teaching(teacher):
     assert_falls(teacher, "loss_tags")
     assert_falls(teacher, "loss_kl")
     assert any(row["switch/share"] == "1.0" for row in history(teacher))
 
 
+@pytest.mark.slow
 def test_gradient_seeds():
     run = train("run", *EASY, "method.seeds=cpg", "method.switch_tau=0.3", "method.switch_start=null")
 
     assert_falls(run, "loss_kl")
 
 
+@pytest.mark.slow
 def test_dinov2():
     run = train("run", *EASY, *TINY_VIT, "method.tag_weight_decay=0", "method.tag_lr=0.03")
 
@@ -50,6 +53,7 @@ def test_dinov2():
     assert_falls(run, "loss_kl")
 
 
+@pytest.mark.slow
 def test_a_pupil_learns_its_teachers_masks(teacher):
     run = train("run", *EASY, f"teacher={teacher}", "seed=1")
 
@@ -57,6 +61,7 @@ def test_a_pupil_learns_its_teachers_masks(teacher):
     assert read_json(run / "metrics.json")["miou"] > 60
 
 
+@pytest.mark.slow
 def test_features_and_labels_are_the_same_cached_or_computed():
     options = [*TINY_VIT, "method.teach_start=0.8", "data.num_train=8"]
 

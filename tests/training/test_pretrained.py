@@ -38,6 +38,7 @@ def write_patterned_discs(root, count):
     (root / "tags.csv").write_text("\n".join(rows))
 
 
+@pytest.mark.slow
 def test_pretrained_dinov2_learns_masks_with_the_default_method():
     write_patterned_discs(Path("discs"), 45)
     L.seed_everything(0)

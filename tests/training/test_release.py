@@ -39,6 +39,7 @@ def assert_ends_as_the_release_did(network, name, share=0.02):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_a_stopped_run_goes_on_as_it_did_under_the_release(name):
     shutil.copytree(SAMPLES / name, "run")
 

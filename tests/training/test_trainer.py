@@ -67,6 +67,7 @@ def test_early_stopping_ends_the_run():
 
 
 @pytest.mark.parametrize("vit", [False, True])
+@pytest.mark.slow
 def test_a_plain_loader_of_any_shape_trains_validates_and_predicts(vit):
     module = segmenter(backbone="dinov2_small", model=TINY_VIT) if vit else segmenter()
     before = module.network.mask_head.classifier.weight.clone()
@@ -102,6 +103,7 @@ def test_a_module_validates_and_predicts_our_data_with_no_fit():
     [{"max_steps": 7}, {"max_epochs": 3}, {"max_steps": 5, "accumulate_grad_batches": 2}],
     ids=["steps", "epochs", "accumulated"],
 )
+@pytest.mark.slow
 def test_resume_is_exact_from_every_step_and_every_epoch(length):
     classes, length = shapes().classes, {"num_sanity_val_steps": 0, **length}
     whole = segmenter(classes)
@@ -204,6 +206,7 @@ for name, module, sources in (
 """
 
 
+@pytest.mark.slow
 def test_ddp_needs_no_flag_leaves_an_idle_head_alone_and_counts_each_image_once():
     run_program(DDP)
 
@@ -216,6 +219,7 @@ def test_ddp_needs_no_flag_leaves_an_idle_head_alone_and_counts_each_image_once(
 
 
 @pytest.mark.parametrize("vit", [False, True])
+@pytest.mark.slow
 def test_true_half_precision_trains_and_tests(vit):
     data, method = shapes(), {"teach_start": 0.5}
     module = (

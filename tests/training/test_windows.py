@@ -37,6 +37,7 @@ def part(mask, window):
     return mask[y0:y1, x0:x1]
 
 
+@pytest.mark.slow
 def test_a_tag_goes_only_to_the_windows_that_show_it(mosaics):
     root, masks = mosaics
     data = data_of(root)
@@ -48,6 +49,7 @@ def test_a_tag_goes_only_to_the_windows_that_show_it(mosaics):
     assert len(windows) == 3 * len(tagged) and len(data.train_records) == 12
 
 
+@pytest.mark.slow
 def test_small_stains_are_found(tmp_path):
     masks = write_mosaics(tmp_path, size=(300, 400), stain=(18, 24), count=(12, 2))
     module = segmenter(["stain"], method=None, crop_size=64)
@@ -65,6 +67,7 @@ def test_the_command_trains_on_windows_and_its_checkpoint_keeps_the_tile(tmp_pat
 
 
 @pytest.mark.parametrize("backbone", ["resnet_tiny", "dinov2_small"])
+@pytest.mark.slow
 def test_a_resumed_fit_has_the_same_windows_and_weights(mosaics, tmp_path, backbone):
     vit = {"model": TINY_VIT, "method": None, "crop_size": 28} if backbone == "dinov2_small" else {}
     saver = L.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1)
@@ -77,6 +80,7 @@ def test_a_resumed_fit_has_the_same_windows_and_weights(mosaics, tmp_path, backb
 
 
 @pytest.mark.parametrize("kind", ["masks", "boxes", "points"])
+@pytest.mark.slow
 def test_labels_overrule_the_search_and_move_with_their_window(mosaics, tmp_path, kind):
     """The label marks a spot that looks like any other."""
     spot = np.zeros((200, 300), np.uint8)
@@ -97,6 +101,7 @@ def test_labels_overrule_the_search_and_move_with_their_window(mosaics, tmp_path
             assert sum((box.y1 - box.y0) * (box.x1 - box.x0) for box in labels.boxes) == inside.sum()
 
 
+@pytest.mark.slow
 def test_an_image_is_decoded_once_for_the_search_and_once_for_the_cache(mosaics, monkeypatch):
     data, read, names = data_of(mosaics[0], cache=True), FileRecord.read_photo, []
     monkeypatch.setattr(FileRecord, "read_photo", lambda record: names.append(record.name) or read(record))
