@@ -1,3 +1,5 @@
+import pytest
+
 from benchmarks import scale
 from benchmarks.command import main
 from tests.run.runs import read_json

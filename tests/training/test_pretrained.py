@@ -4,6 +4,7 @@ from pathlib import Path
 
 import lightning as L
 import numpy as np
+import pytest
 from PIL import Image
 
 import wsseg
