@@ -47,3 +47,19 @@ def test_blank_images_and_empty_maps_leave_the_level_in_the_middle():
     step = step_of(torch.zeros(4, 8, 8, 1), torch.ones(4, 1), images=torch.zeros(4, 3, 8, 8), background=True)
 
     assert ContourLevel().fit(training_set(step, maps=maps_of)) == {"levels": {"a": 0.5}}
+
+
+def test_a_spot_does_not_become_the_sharper_leaf_that_it_is_on():
+    rows = torch.arange(SIDE)
+    distance = ((rows[:, None] - 24) ** 2 + (rows - 24) ** 2).sqrt().expand(8, 1, -1, -1)
+    leaf, spot = distance < 20, distance < 5
+    maps = torch.maximum(0.3 * leaf, 1 - distance / 12)
+    images = (0.7 * leaf + 0.1 * spot).expand(-1, 3, -1, -1)
+    step, part = (
+        step_of(maps.permute(0, 2, 3, 1), torch.ones(8, 1), images=images, background=True),
+        ContourLevel(),
+    )
+
+    part.fit(training_set(step, maps=maps_of))
+
+    assert 0.7 < (part(step, maps) > 0.5).sum() / spot.sum() < 1.4

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wsseg.config.fields import NonNegative, Positive, PositiveCount, Range
-from wsseg.method.maps import min_max, resize
+from wsseg.method.maps import IMPOSSIBLE, min_max, resize
 from wsseg.method.protocols import Part, TrainingSet
 from wsseg.method.step import Step
 
@@ -38,6 +38,8 @@ class ContourLevel(Part):
     """Between two levels."""
     edge_weight: NonNegative = 1.0
     """Of the log of the edges' strength along a contour, against that of its change in area."""
+    most_growth: Positive = 2.0
+    """Times the area above 0.5. A larger contour is of another thing, such as the leaf round a spot."""
     images: PositiveCount = 256
     """The most tagged images that levels are tried on."""
     prior_images: NonNegative = 10.0
@@ -61,8 +63,8 @@ class ContourLevel(Part):
         rows = rows[data.tags[rows].any(dim=1)][: self.images]
         if data.maps is None or not data.background or not len(rows):
             return None
-        costs = torch.cat([self._costs(step.images, data.maps(step), step.tags) for step in data.steps(rows)])
-        self._levels = self._cheapest(costs, data.tags[rows].to(data.device))
+        costs = [self._costs(step.images, data.maps(step), step.tags) for step in data.steps(rows)]
+        self._levels = self._cheapest(torch.cat(costs, dim=1), data.tags[rows].to(data.device))
         levels = (round(level, 3) for level in self._levels.tolist())
         return {"levels": dict(zip(data.classes, levels, strict=True))}
 
@@ -74,27 +76,32 @@ class ContourLevel(Part):
         return torch.arange(self.lowest, max(self.lowest, self.highest) + 1e-6, self.spacing)
 
     def _costs(self, images: Tensor, maps: Tensor, tags: Tensor) -> Tensor:
-        """(P, L): what each level costs, for each of the P ones in `tags` (N, C)."""
+        """(2, P, L): each level's cost and log growth, for each of the P ones in `tags` (N, C)."""
         smooth = F.avg_pool2d(resize(images, maps.shape[2], antialias=True), 3, 1, 1, count_include_pad=False)
         edges = _steps(smooth).sum(dim=1)  # (N, pairs of neighbours)
         edges = (edges / edges.mean(dim=1, keepdim=True).clamp(min=1e-6))[tags.nonzero()[:, 0]]
         maps = min_max(maps.float())[tags > 0]  # (P, h, w)
 
+        def log_area(level: float) -> Tensor:
+            return (maps > level).sum(dim=(1, 2)).log1p()
+
         def cost(level: float) -> Tensor:
-            outer, inner = ((maps > level + side * self.spacing).sum(dim=(1, 2)).log1p() for side in (-1, 1))
+            change = log_area(level - self.spacing) - log_area(level + self.spacing)
             contour = _steps((maps > level).float())
             strength = (contour * edges).sum(dim=1) / contour.sum(dim=1).clamp(min=1)
-            return (outer - inner + _LEAST).log() - self.edge_weight * (strength + _LEAST).log()
+            own = (change + _LEAST).log() - self.edge_weight * (strength + _LEAST).log()
+            return torch.stack([own, log_area(level) - log_area(0.5)])
 
-        return torch.stack([cost(level) for level in self._tried().tolist()], dim=1)
+        return torch.stack([cost(level) for level in self._tried().tolist()], dim=2)
 
     def _cheapest(self, costs: Tensor, tags: Tensor) -> Tensor:
         """(C,): levels. Where all cost the same, the middle one."""
         is_of_class = F.one_hot(tags.nonzero()[:, 1], tags.shape[1]).T.float()  # (C, P)
-        shared = costs.sum(dim=0) / max(1, len(costs))
+        shared = costs.sum(dim=1, keepdim=True) / max(1, costs.shape[1])
         counts = is_of_class.sum(dim=1, keepdim=True) + self.prior_images
-        by_class = (is_of_class @ costs + self.prior_images * shared) / counts.clamp(min=1)
-        return (-by_class / self.temperature).softmax(dim=1) @ self._tried().to(costs.device)
+        cost, growth = (is_of_class @ costs + self.prior_images * shared) / counts.clamp(min=1)
+        logits = (-cost / self.temperature).masked_fill(growth > math.log(self.most_growth), IMPOSSIBLE)
+        return logits.softmax(dim=1) @ self._tried().to(costs.device)
 
 
 def _outlined(maps: Tensor, levels: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class EnsembleSeeds(Part):
     labelled_images: Count = 128
     """The most images with masks, boxes or points among them. The probes learn from those too."""
     most_doubt: Fraction = 0.75
-    """An image is left out if the others say with a higher probability that it lacks a tag by mistake."""
+    """An untagged image is left out if the others say with a higher probability that it should have one."""
     width: PositiveCount = 256
     """Of each depth's features after PCA."""
     bank_images: PositiveCount = 256
@@ -127,13 +127,18 @@ class EnsembleSeeds(Part):
         return {"images": len(rows), "doubtful_images": len(drawn) - len(rows), **self._findings(data, areas)}
 
     def _doubtful(self, data: TrainingSet, rows: Tensor) -> Tensor:
-        """(M,): whether an image seems to lack a tag. Among the negatives, a few such hide a class."""
-        if len(rows) < 2:
+        """(M,): whether an image seems untagged by mistake. Among the negatives, a few such hide a class.
+
+        One with other tags stays: it is more often a look-alike, which is the best negative that there is.
+        """
+        is_untagged = ~data.tags[rows].any(dim=1) & ~torch.isin(rows, data.labelled)
+        if len(rows) < 2 or not is_untagged.any():
             return torch.zeros(len(rows), dtype=torch.bool)
         deepest = (self._reducer(step)[..., -self._reducer.width :] for step in data.steps(rows))
         pooled, tags = torch.cat([pool(tokens.flatten(1, 2).mT).cpu() for tokens in deepest]), data.tags[rows]
-        doubt = expected_tags(pooled, tags > 0).sigmoid() * (1 - tags)
-        return (doubt.amax(dim=1) > self.most_doubt) & ~torch.isin(rows, data.labelled)
+        # A tag that is on most images is likely on any, so the image itself must make it likelier.
+        limit = tags.mean(dim=0).clamp(min=self.most_doubt)
+        return (expected_tags(pooled, tags > 0).sigmoid() > limit).any(dim=1) & is_untagged
 
     def _fit_cues(
         self, data: TrainingSet, rows: Tensor, num_labelled: int, generator: torch.Generator
