@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import warnings
 
@@ -40,6 +41,28 @@ def test_large_items_are_not_begun_ahead():
     numbers = itertools.count()
     assert next(map_ahead(str, numbers, 2, size=lambda _: 2**30)) == "0"
     assert next(numbers) == 1
+
+
+def test_quick_items_are_done_by_the_caller_and_keep_their_turn():
+    def work(number):
+        return number, threading.current_thread() is threading.main_thread()
+
+    with Workers(2) as workers:
+        results = list(workers.map(work, range(4), is_quick=lambda number: number % 2))
+    assert results == [(0, False), (1, True), (2, False), (3, True)]
+
+
+@forks
+@pytest.mark.parametrize("keep", [None, lambda parts: [part.clone() for part in parts]])
+def test_results_of_any_size_outlast_later_ones(keep):
+    def work(values):
+        return [values, values[::2], values[:0], values.double() + 1]
+
+    items = [torch.arange(count).byte() for count in (3, 10**6 + 1, 0, 77, 3 * 10**6)]
+    with Workers(1, forked=[work]) as workers:
+        results = list(workers.map(work, items, keep=keep))
+    for item, parts in zip(items, results, strict=True):
+        assert all(map(torch.equal, parts, work(item)))
 
 
 @kinds
