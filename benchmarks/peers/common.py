@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from wsseg.data import IGNORED, Record, open_dataset, read_mask
-from wsseg.evaluation.scoring import evaluate_results
+from wsseg.evaluation.scoring import evaluate_results, reading
 from wsseg.evaluation.tally import ImageResult
 from wsseg.evaluation.training_set import tag_matrix
 from wsseg.inference.views import resize_photo
@@ -86,10 +86,10 @@ class TaggedSet:
             self.label(one, shape).cpu().numpy() for one, shape in zip(scores, self.val_shapes, strict=True)
         ]
 
-        def results(indices: Sequence[int]) -> Iterator[ImageResult]:
-            return (ImageResult(i, self.val[i], self.val_shapes[i], masks[i]) for i in indices)
+        def result(index: int) -> ImageResult:
+            return ImageResult(index, self.val[index], self.val_shapes[index], masks[index])
 
-        return evaluate_results(results, self.val, self.classes, background=self.background).as_dict()
+        return evaluate_results(reading(result), self.val, self.classes, background=self.background).as_dict()
 
     def score_maps(self, maps_of: Callable[[Tensor], Tensor], few: dict[str, Path]) -> dict[str, Any]:
         """The same for maps (N, C, h, w) from 0 to 1, cut where that suits the few training masks best."""

@@ -14,7 +14,7 @@ import wsseg
 from tests.inference.networks import RESNET, clouds, make_checkpoint, save_checkpoint, to_pil
 from wsseg import workers
 from wsseg.cli.predict import main
-from wsseg.inference import batches, folder, images, masks, outputs
+from wsseg.inference import batches, images, masks, outputs, stream
 
 CLASSES = ("<b>", "=1+1", 'café "${x}"')
 
@@ -115,9 +115,9 @@ def test_the_processes_that_serve_a_gpu_write_what_threads_do(capsys, monkeypatc
     assert names == sorted(names)
     expected = contents(Path("out").rename("threads"))
 
-    monkeypatch.setattr(folder, "_processes_pay", lambda *_: True)
-    for name, value in {"_TASK_FILES": 2, "_TASKS_AHEAD": 2, "_MOST_PIXELS": 48 * 64}.items():
-        monkeypatch.setattr(folder, name, value)
+    monkeypatch.setattr(stream, "_processes_pay", lambda *_: True)
+    for name, value in {"_TASK_IMAGES": 2, "_TASKS_AHEAD": 2, "_MOST_PIXELS": 48 * 64}.items():
+        monkeypatch.setattr(stream, name, value)
     said = refusal(capsys, "input=photos", f"overlays={overlays}")
     assert "2 of 25" in said and "taken for transparency" in said
     assert contents("out") == {Path("out", *path.parts[1:]): data for path, data in expected.items()}
@@ -224,8 +224,8 @@ def test_a_failed_write_stops_the_run_and_leaves_valid_json(capsys, monkeypatch,
             raise OSError(28, "No space left on device")
 
     add_photos("photos/a.jpg", "photos/b.jpg", "photos/c.jpg")
-    monkeypatch.setattr(folder, "_processes_pay", lambda *_: fork)
-    monkeypatch.setattr(folder, "_TASK_FILES", 1)
+    monkeypatch.setattr(stream, "_processes_pay", lambda *_: fork)
+    monkeypatch.setattr(stream, "_TASK_IMAGES", 1)
     monkeypatch.setattr(outputs, "write_prediction", fill_the_disk)
     assert "No space left" in refusal(capsys, "input=photos")
     assert not results()["complete"] and [entry["image"] for entry in results()["photos"]] == ["a.jpg"]

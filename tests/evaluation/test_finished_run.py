@@ -9,6 +9,7 @@ from wsseg.evaluation.comparison import compare
 from wsseg.evaluation.finished_run import calibrate_and_score
 from wsseg.evaluation.report import write_results
 from wsseg.evaluation.scoring import evaluate
+from wsseg.inference import batches, stream
 
 LEFT, RIGHT = (0, 0, 16, 32), (48, 0, 64, 32)
 
@@ -67,6 +68,19 @@ def test_the_saved_model_gets_the_runs_scores(settings):
     )
     assert [ours[key] == again[key] for key in ("confusion", "decisions", "iou_interval")] == [True] * 3
     assert np.array(ours["confusion"])[:, 0].any() == model.settings.background
+
+
+def test_the_processes_that_serve_a_gpu_score_as_threads_do(monkeypatch):
+    def scored():
+        presence, scores = calibrate_and_score(colour_reader(), TRAIN, VAL)
+        located = evaluate(colour_reader(), VAL, localization=["pointing_game", "pxap"])
+        pictures = [(one.name, one.prediction.tobytes()) for one in scores.examples]
+        return presence, scores.as_dict(), located.as_dict(), pictures
+
+    monkeypatch.setattr(batches, "_batch_pixels", lambda device: 2**14)
+    expected = scored()
+    monkeypatch.setattr(stream, "_processes_pay", lambda *_: True)
+    assert scored() == expected
 
 
 def test_masks_never_steer_the_rule(finished):

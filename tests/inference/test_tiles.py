@@ -50,19 +50,20 @@ def assemble(pieces, shape):
 @given(st.integers(1, 90), st.integers(1, 150), st.integers(16, 40), st.sampled_from([300, 2**23]))
 def test_windows_that_agree_blend_into_the_image_in_any_stripes_and_strips(height, width, tile, strip):
     def stream(windows):
-        return ((window / 255, window.amax(dim=(1, 2)) / 255) for window in windows)
+        return ((window / 255, window.amax(dim=(1, 2)).numpy() / 255) for window in windows)
 
     photo = clouds(height, width)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiles, "STRIP_VALUES", strip)
         pieces = list(blend(photo, tile, stream, 2**26))
     planes, tags = assemble(pieces, (height, width))
-    torch.testing.assert_close((planes, tags), (photo / 255, photo.amax(dim=(1, 2)) / 255))
+    torch.testing.assert_close(planes, photo / 255)
+    np.testing.assert_allclose(tags, photo.numpy().max(axis=(1, 2)) / 255)
 
 
 def test_windows_that_disagree_leave_no_seam():
     def stream(windows):
-        return ((torch.full((3, 8, 8), number % 2 * 1.0), torch.zeros(3)) for number, _ in enumerate(windows))
+        return ((torch.full((3, 8, 8), number % 2 * 1.0), np.zeros(3)) for number, _ in enumerate(windows))
 
     planes, _ = assemble(blend(clouds(500, 500), 200, stream, 1), (500, 500))
     assert planes.min() == 0 and planes.max() > 0.999
@@ -71,7 +72,7 @@ def test_windows_that_disagree_leave_no_seam():
 
 def test_no_piece_and_no_row_of_windows_grows_with_the_image():
     def stream(windows):
-        return ((torch.zeros(200, 2, 2), torch.zeros(200)) for _ in windows)
+        return ((torch.zeros(200, 2, 2), np.zeros(200)) for _ in windows)
 
     pieces = list(blend(torch.zeros((), dtype=torch.uint8).expand(3, 128, 1000), 128, stream, 2**24))
     assert max(piece.maps.numel() for piece in pieces) <= tiles.STRIP_VALUES

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 from wsseg.data import ClassList, MaskFile, Record, require_fit, some_of, walk, with_white_unless_numbered
 from wsseg.evaluation.matching import find_files, in_model_order
 from wsseg.evaluation.scores import Scores
-from wsseg.evaluation.scoring import evaluate_results
+from wsseg.evaluation.scoring import evaluate_results, reading
 from wsseg.evaluation.tally import ImageResult
-from wsseg.workers import map_ahead
 
 
 @dataclass(frozen=True)
@@ -66,11 +65,8 @@ class Predictions:
     def evaluate(
         self, split: str, localization: Collection[str], threshold: float, background: bool
     ) -> Scores:
-        def read(indices: Sequence[int]) -> Iterator[ImageResult]:
-            return map_ahead(self._read, indices, ahead=4)
-
         scores = evaluate_results(
-            read,
+            reading(self._read),
             self.records,
             self.classes,
             split,

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
 
 from wsseg.data import Record, predicted_truth
 from wsseg.evaluation.calibration import cross_validate, log_odds, tags_digest
@@ -16,12 +18,14 @@ from wsseg.evaluation.examples import Example, choose_examples
 from wsseg.evaluation.localizing import Increment, Localization
 from wsseg.evaluation.scores import Scores
 from wsseg.evaluation.tally import ImageCounts, ImageResult, Tally, count_image
+from wsseg.inference.images import Input
 from wsseg.inference.predictor import Predictor
+from wsseg.inference.stream import Finished, Stream
 from wsseg.progress import progress
 from wsseg.workers import map_ahead
 
-# Record indices -> their results, in any order.
-Source = Callable[[Sequence[int]], Iterator[ImageResult]]
+# Record indices and a function -> what that makes of each record's result, in a worker and in any order.
+Source = Callable[[Sequence[int], Callable[[ImageResult], Any]], Iterator[Any]]
 
 
 def evaluate(
@@ -104,25 +108,40 @@ def predict(
     predictor: Predictor,
     records: Sequence[Record],
     indices: Sequence[int],
+    use: Callable[[ImageResult], Any],
     limits: Sequence[Sequence[int]] | Mapping[int, Sequence[int]] | None = None,
     maps: bool = False,
-) -> Iterator[ImageResult]:
+) -> Iterator[Any]:
     """A `Source` for a model. `limits` has, by record index, the only classes that may enter the mask."""
-    images = (records[index].read_photo for index in indices)
-    true_tags = None if limits is None else [limits[index] for index in indices]
-    for found in predictor.segment(images, true_tags, maps=maps, ordered=False):
-        index = indices[found.number]
-        record, (height, width) = records[index], found.mask.shape
+    own = [records[index] for index in indices]
+
+    def finish(finished: Finished) -> Any:
+        place, found, _, tagged_maps = finished
+        record, (height, width) = own[place], found.mask.shape
         if not np.isfinite(found.tags).all():
             raise FloatingPointError(
                 f"The model's output for {record.name} is not finite: its weights are broken."
             )
-        result = ImageResult(index, record, (height, width), found.mask, found.evidence, found.present)
-        if found.maps is not None:
-            result.class_maps = {
-                label: found.maps[label].to("cpu", copy=True).numpy() for label in record.tags
-            }
-        yield result
+        result = ImageResult(
+            indices[place], record, (height, width), found.mask, found.evidence, found.present
+        )
+        if tagged_maps is not None:
+            result.class_maps = dict(zip(record.tags, tagged_maps, strict=True))
+        return use(result)
+
+    def fail(_: int, error: Exception) -> None:
+        raise error
+
+    def of_true_tags(place: int, _: Input, all_maps: Tensor) -> NDArray[np.float32]:
+        return all_maps[list(own[place].tags)].cpu().numpy()
+
+    true_tags = None if limits is None else [limits[index] for index in indices]
+    return Stream(predictor, own, finish, fail, true_tags, of_true_tags if maps else None).outcomes()
+
+
+def reading(read: Callable[[int], ImageResult]) -> Source:
+    """A `Source` for results that are made already, and that `read` gives by record index."""
+    return lambda indices, use: map_ahead(lambda index: use(read(index)), indices, ahead=4)
 
 
 def count_images(
@@ -140,8 +159,7 @@ def count_images(
     rank, size = rank_and_size()
     own, counts, error = indices[rank::size], {}, None
     try:
-        counted = map_ahead(count, source(own), size=lambda result: 4 * result.shape[0] * result.shape[1])
-        for index, image, increments in progress(counted, task, len(own)):
+        for index, image, increments in progress(source(own, count), task, len(own)):
             counts[index] = image
             totals.add(increments)
     except (ValueError, OSError, FloatingPointError) as caught:
@@ -162,9 +180,8 @@ def examples_of(source: Source, groups: Mapping[int, str]) -> list[Example]:
     """On rank 0: an example for each record index in `groups` that has a predicted mask."""
     if rank_and_size()[0]:
         return []
-    results = (result for result in source(list(groups)) if result.mask is not None)
-    drawn = map_ahead(lambda result: Example.of(result, groups[result.index]), results)
-    examples = {example.index: example for example in progress(drawn, "Drawing examples", len(groups))}
+    drawn = source(list(groups), lambda one: None if one.mask is None else Example.of(one, groups[one.index]))
+    examples = {each.index: each for each in progress(drawn, "Drawing examples", len(groups)) if each}
     return [examples[index] for index in groups if index in examples]
 
 

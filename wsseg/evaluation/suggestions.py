@@ -50,7 +50,7 @@ def write_archive(path: Path, predictor: Predictor, records: Sequence[Record]) -
     files = list_records(records, [record.tags for record in records])
 
     def items() -> Iterator[tuple[str, NDArray[np.uint8], bytes]]:
-        drafts = predictor.segment((one.read_photo for one in records), (one.true_tags for one in files))
+        drafts = predictor.segment(records, (one.true_tags for one in files))
         for record, file, draft in zip(progress(records, "Writing drafts"), files, drafts, strict=True):
             kind = "JPEG" if record.name.lower().endswith((".jpg", ".jpeg")) else "PNG"
             image = Image.fromarray(record.read_photo().permute(1, 2, 0).numpy())
@@ -105,7 +105,7 @@ def _write_sheet(
 ) -> None:
     """The images under the masks that the model gives them now."""
     pictures = []
-    for result in predictor.segment(record.read_photo for record in records):
+    for result in predictor.segment(records):
         record = records[result.number]
         picture = overlay(reduced_image(record.read_photo()), reduced_mask(result.mask), predictor.classes)
         pictures.append(

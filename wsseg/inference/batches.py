@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from wsseg.inference.evaluating import evaluating
@@ -40,7 +42,8 @@ class Seen(NamedTuple):
 
     stack: Stack
     logits: list[Tensor]  # (N, flips, C, h, w) for each scale
-    evidence: Tensor  # (N, C, 3), on the CPU
+    evidence: NDArray[np.float32]  # (N, C, 3)
+    allowed: NDArray[np.bool_]  # (N, C), as `allowed_in` gives
 
 
 @dataclasses.dataclass
@@ -66,13 +69,19 @@ class Batcher:
             self._look = Recorder(self.pipeline.look)
 
     def see(self, inputs: Iterable[Input]) -> Iterator[Seen]:
+        # The rules speak of whole images, so with tiles they wait until all windows are seen.
+        by_rules = not self.pipeline.settings.tile
         ready: dict[int, Seen] = {}
         turn = 0
-        for evidence, (stacks, logits) in downloaded(itertools.starmap(self._run, self._batches(inputs)), 1):
+        for pinned, (stacks, logits) in downloaded(itertools.starmap(self._run, self._batches(inputs)), 1):
+            evidence, images = pinned.numpy().copy(), [image for stack in stacks for image in stack.inputs]
+            allowed = allowed_in(self.pipeline, images, evidence, by_rules)
             sizes = [len(stack.numbers) for stack in stacks]
-            parts = (each.split(sizes) for each in (evidence.clone(), *logits))  # a copy that is not pinned
-            for stack, own_evidence, *own_logits in zip(stacks, *parts, strict=True):
-                ready[stack.numbers[0] if self.ordered else turn] = Seen(stack, own_logits, own_evidence)
+            on_cpu = (np.split(each, np.cumsum(sizes[:-1], dtype=int)) for each in (evidence, allowed))
+            parts = zip(stacks, *on_cpu, *(scale.split(sizes) for scale in logits), strict=True)
+            for stack, own_evidence, own_allowed, *own_logits in parts:
+                place = stack.numbers[0] if self.ordered else turn
+                ready[place] = Seen(stack, own_logits, own_evidence, own_allowed)
                 while seen := ready.pop(turn, None):
                     turn += len(seen.evidence)
                     yield seen
@@ -161,6 +170,18 @@ class Batcher:
         """How many images fill a batch. A power of two, so that those of all scales fill up together."""
         count = min(_BATCH_VIEWS, self._pixels // (shape[0] * shape[1])) // (1 + self.pipeline.settings.flip)
         return 1 << max(0, count.bit_length() - 1)
+
+
+def allowed_in(
+    pipeline: Pipeline, inputs: Sequence[Input], evidence: NDArray[np.float32], by_rules: bool = True
+) -> NDArray[np.bool_]:
+    """`Pipeline.allowed` (N, C), except that true tags decide where they are given."""
+    allowed = pipeline.allowed(torch.from_numpy(evidence), by_rules).numpy()
+    for row, image in zip(allowed, inputs, strict=True):
+        if image.true_tags is not None:
+            row[:] = False
+            row[list(image.true_tags)] = True
+    return allowed
 
 
 def _batch_pixels(device: torch.device) -> int:

@@ -3,11 +3,9 @@
 import functools
 import re
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from torch import Tensor
 
 from wsseg.data import FileRecord, Record, is_photo, mask_names, masks_among, summary, walk
 
@@ -19,7 +17,7 @@ _NO_IMAGE = re.compile(r"\.(txt|md|[ct]sv|jsonl?|xml|ya?ml|html|zip|ckpt|mat|tfw
 
 
 class ImageFile(NamedTuple):
-    source: Path | Callable[[], Tensor]
+    source: Path | Record
     name: str  # relative to the input folder
     stem: str  # a relative path with no extension, which no other image has
     true_tags: Collection[int] | None = None
@@ -54,7 +52,7 @@ def list_images(source: Path) -> list[ImageFile]:
 
 
 def list_records(records: Sequence[Record], true_tags: Sequence[Collection[int] | None]) -> list[ImageFile]:
-    sources = [record.path if isinstance(record, FileRecord) else record.read_photo for record in records]
+    sources = [record.path if isinstance(record, FileRecord) else record for record in records]
     files = _named(sources, [record.name for record in records])
     return [file._replace(true_tags=own) for file, own in zip(files, true_tags, strict=True)]
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from wsseg.data import PixelFormat, photo_size, read_image
+from wsseg.data import PixelFormat, Record, photo_size, read_image
 from wsseg.inference.views import Shape, shape_of
-from wsseg.workers import map_ahead
+from wsseg.workers import Workers
 
 UNREADABLE = (ValueError, OSError, ImportError)
 
@@ -35,7 +35,7 @@ class Input(NamedTuple):
 
 
 ImageLike = str | os.PathLike[str] | Image.Image | NDArray[Any] | Tensor
-Source = ImageLike | Input | Callable[[], Tensor]  # such a function gives uint8 (3, H, W)
+Source = ImageLike | Input | Record
 
 
 class Reader(NamedTuple):
@@ -51,8 +51,8 @@ class Reader(NamedTuple):
             return image
         if isinstance(image, str | os.PathLike):
             return self._read_file(Path(image).expanduser())
-        if callable(image):
-            return Input(pixels := image(), shape_of(pixels))
+        if isinstance(image, Record):
+            return Input(pixels := image.read_photo(), shape_of(pixels))
         if isinstance(image, Tensor):
             values = image.detach().cpu()
             image = self._bands_last(
@@ -74,35 +74,36 @@ class Reader(NamedTuple):
         def expected_bytes(_: object) -> int:
             return largest or _UNKNOWN_BYTES
 
-        def attempt(image: Source | Exception) -> Input | Exception:
+        def attempt(image: Source) -> Input | Exception:
             try:
-                return image if isinstance(image, Exception) else self.read(image)
+                return self.read(image)
             except UNREADABLE as error:
                 return error
 
-        # What is in memory is read at once, as the caller may close or refill it.
-        taken = (
-            each if isinstance(each, str | os.PathLike) or callable(each) else attempt(each)
-            for each in images
-        )
-        ahead = _GPU_AHEAD if device.type == "cuda" else _CPU_AHEAD
-        for image in map_ahead(attempt, taken, ahead=ahead, size=expected_bytes):
-            if isinstance(image, Input):
-                largest = max(largest, image.pixels.numel())
-            yield image
+        def is_in_memory(image: Source) -> bool:
+            """Such an image is read at once, as the caller may close or refill it."""
+            return not isinstance(image, str | os.PathLike | Record)
 
-    def least_size(self, path: Path, size: Shape) -> Shape:
-        """How small a file of `size` may be decoded."""
-        if path.suffix.lower() not in _JPEG_SUFFIXES:
+        ahead = _GPU_AHEAD if device.type == "cuda" else _CPU_AHEAD
+        with Workers() as threads:
+            for image in threads.map(attempt, images, ahead, expected_bytes, is_quick=is_in_memory):
+                if isinstance(image, Input):
+                    largest = max(largest, image.pixels.numel())
+                yield image
+
+    def least_size(self, source: Path | Record) -> Shape:
+        """How small an image may be decoded, from its header."""
+        if isinstance(source, Record):
+            return source.read_size()
+        size = photo_size(source)
+        if source.suffix.lower() not in _JPEG_SUFFIXES:
             return size
         factor = min(1, self.least_side / (min(size) if self.both_sides else max(size)))
         return math.ceil(size[0] * factor), math.ceil(size[1] * factor)
 
     def _read_file(self, path: Path) -> Input:
         may_shrink = path.suffix.lower() in _JPEG_SUFFIXES and self.least_side < math.inf
-        decoded = read_image(
-            path, self.format, self.least_size(path, photo_size(path)) if may_shrink else None
-        )
+        decoded = read_image(path, self.format, self.least_size(path) if may_shrink else None)
         is_reduced = shape_of(decoded.image) != decoded.size
         return Input(decoded.image, decoded.size, decoded.no_data, path if is_reduced else None)
 

@@ -1,9 +1,14 @@
-"""The pipeline's steps after the network, for images that it saw whole. Nothing here waits for a GPU."""
+"""The pipeline's steps after the network, for images that it saw whole. Nothing here waits for a GPU.
 
-from collections.abc import Iterable, Iterator, Sequence
+What the CPU decides is in NumPy: each call into torch lets another thread take the interpreter.
+"""
+
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from wsseg.inference import sam
@@ -30,48 +35,35 @@ def draft_whole(batcher: Batcher, inputs: Iterable[Input], with_maps: bool) -> I
     """Each image's result, still to be `cleaned`."""
     pipeline = batcher.pipeline
 
-    def label(seen: Seen) -> tuple[Tensor, tuple[Seen, Tensor, Tensor | None]]:
-        allowed = allowed_in(pipeline, seen.stack.inputs, seen.evidence)
-        planes, values, maps = finish_planes(pipeline, seen, allowed, with_maps)
-        return label_pixels(pipeline, planes, values, seen.stack.inputs[0].size), (seen, allowed, maps)
+    def label(seen: Seen) -> tuple[Tensor, tuple[Seen, Tensor | None]]:
+        planes, values, maps = finish_planes(pipeline, seen, with_maps)
+        return label_pixels(pipeline, planes, values, seen.stack.inputs[0].size), (seen, maps)
 
     ahead = 1 if with_maps else _DOWNLOADS_AHEAD  # maps are large
-    for labelled, ((stack, _, evidence), allowed, maps) in downloaded(map(label, batcher.see(inputs)), ahead):
-        for row, (number, image) in enumerate(zip(stack.numbers, stack.inputs, strict=True)):
-            own_maps = None if maps is None else maps[row]
-            yield draft(pipeline, number, image, labelled[row], evidence[row], allowed[row], own_maps)
+    for labelled, ((stack, _, evidence, allowed), maps) in downloaded(map(label, batcher.see(inputs)), ahead):
+        own_maps = [None] * len(evidence) if maps is None else maps
+        for parts in zip(
+            stack.numbers, stack.inputs, labelled.numpy(), evidence, allowed, own_maps, strict=True
+        ):
+            yield draft(pipeline, *parts)
 
 
 def draft(
     pipeline: Pipeline,
     number: int,
     image: Input,
-    labelled: Tensor,
-    evidence: Tensor,
-    allowed: Tensor,
+    labelled: NDArray[np.uint8],
+    evidence: NDArray[np.float32],
+    allowed: NDArray[np.bool_],
     maps: Tensor | None,
 ) -> Result:
-    """One image's tensors as a result. Classes are present so far if a rule or a true tag says so."""
-    present = allowed & pipeline.presence.fitted if image.true_tags is None else allowed
-    mask, confidence = labelled.numpy()
-    return Result(
-        number, mask, confidence, evidence.numpy(), allowed.numpy(), present.numpy(), image.no_data, maps
-    )
+    """One image's arrays as a result. Classes are present so far if a rule or a true tag says so."""
+    present = allowed & pipeline.presence.has_rule if image.true_tags is None else allowed
+    mask, confidence = labelled
+    return Result(number, mask, confidence, evidence, allowed, present, image.no_data, maps)
 
 
-def allowed_in(
-    pipeline: Pipeline, inputs: Sequence[Input], evidence: Tensor, by_rules: bool = True
-) -> Tensor:
-    """`Pipeline.allowed` (N, C), except that true tags decide where they are given."""
-    allowed = pipeline.allowed(evidence, by_rules)
-    for row, image in enumerate(inputs):
-        if image.true_tags is not None:
-            allowed[row] = False
-            allowed[row, list(image.true_tags)] = True
-    return allowed
-
-
-def finish_planes(pipeline: Pipeline, seen: Seen, allowed: Tensor, with_maps: bool) -> Planes:
+def finish_planes(pipeline: Pipeline, seen: Seen, with_maps: bool) -> Planes:
     """Average, refine and sharpen only the planes whose peak is above the threshold.
 
     Those steps only average a plane's values, so no other class can reach the mask. The cost then follows the
@@ -79,10 +71,10 @@ def finish_planes(pipeline: Pipeline, seen: Seen, allowed: Tensor, with_maps: bo
     """
     settings, images, device = pipeline.settings, seen.stack.images, seen.logits[0].device
     contends = seen.evidence[..., 1] > settings.cutoff - _ROUNDING
-    wanted = contends if with_maps else contends & allowed
-    classes = (~wanted).byte().argsort(dim=1, stable=True)[:, : max(1, int(wanted.sum(dim=1).max()))]
-    values = (classes + 1) * (contends & allowed).gather(1, classes)
-    classes, values = upload(torch.stack([classes, values]), device)
+    wanted = contends if with_maps else contends & seen.allowed
+    first = np.argsort(~wanted, axis=1, kind="stable")[:, : max(1, wanted.sum(axis=1).max())]
+    numbered = (first + 1) * np.take_along_axis(contends & seen.allowed, first, 1)
+    classes, values = upload(torch.from_numpy(np.stack([first, numbered])), device)
     places, is_shown = classes[..., None, None], values[..., None, None] > 0
 
     if with_maps:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from wsseg.data import read_quietly, write_prediction
+from wsseg.data import Record, read_quietly, write_prediction
 from wsseg.files import replacing, write_atomically
 from wsseg.inference.image_files import PREDICTIONS, ImageFile
 from wsseg.inference.overlay import draw_overlay
@@ -74,7 +74,11 @@ class Overlays(Output):
     def write(self, image: Predicted) -> None:
         if (pixels := image.pixels) is None:
             source = image.file.source
-            pixels = source() if callable(source) else read_quietly(source, self.run.predictor.pixels)
+            pixels = (
+                source.read_photo()
+                if isinstance(source, Record)
+                else read_quietly(source, self.run.predictor.pixels)
+            )
         image.written["overlay"] = name = f"overlays/{image.file.stem}.jpg"
         with replacing(self.out / name) as draft:
             draw_overlay(pixels, image.result.mask, self.classes, _MAX_JPEG_SIDE).save(

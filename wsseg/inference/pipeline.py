@@ -90,7 +90,8 @@ class Pipeline(nn.Module):
 
     def refine(self, planes: Tensor, guide: Tensor) -> Tensor:
         """Move the edges of `planes` (N, K, h, w) onto those of the images `guide` (N, 3, h, w)."""
-        torch._check(math.prod(planes.shape[1:]) <= 2**32)  # the op's limit, of which a trace cannot tell
+        if torch.compiler.is_exporting():  # the check imports SymPy
+            torch._check(math.prod(planes.shape[1:]) <= 2**32)  # the op's limit, of which a trace cannot tell
         # Whole grey levels: refinement would take the rounding noise in a flat area for edges.
         return refine_masks((guide * 255).round_().div_(255), planes, self.settings.refine_iterations)
 

@@ -143,8 +143,7 @@ class Predictor:
         """Each image's result, lazily, with every test-time setting applied.
 
         Args:
-            images: Paths; uint8 tensors (3, H, W), which are taken as they are, with no range or bands; or
-                functions that give such tensors, as `record.read_photo` does.
+            images: Paths; records; or uint8 tensors (3, H, W), which are taken with no range or bands.
             true_tags: For each image, the indices of the only classes that may enter its mask.
             maps: Whether to make `Result.maps`.
             ordered: If not, a GPU runs fewer short batches.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -56,7 +57,8 @@ class Presence(nn.Module):
         super().__init__()
         self.least = -math.log(miss_cost)
         self.register_buffer("weights", torch.tensor([rule or [0.0] * 4 for rule in rules]).float())
-        self.register_buffer("fitted", torch.tensor([rule is not None for rule in rules]))
+        self.has_rule = np.array([rule is not None for rule in rules])
+        self.register_buffer("fitted", torch.tensor(self.has_rule))
 
     def forward(self, evidence: Tensor) -> Tensor:
         """`EVIDENCE` (..., C, 3) -> bool (..., C). A class with no rule is always allowed."""

@@ -8,12 +8,14 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from wsseg.inference.batches import Batcher
+from wsseg.inference.batches import Batcher, allowed_in
 from wsseg.inference.images import Input
-from wsseg.inference.masks import allowed_in, draft, finish_planes, label_pixels
+from wsseg.inference.masks import draft, finish_planes, label_pixels
 from wsseg.inference.prediction import Result
 from wsseg.inference.transfers import downloaded, upload
 from wsseg.inference.views import STRIP_VALUES, Shape, shape_of, upsampled_rows, working_shape
@@ -29,7 +31,7 @@ class Piece(NamedTuple):
     rows: slice
     columns: slice
     maps: Tensor  # (C, rows, columns)
-    evidence: Tensor  # (C, 3), on the CPU: the highest of all windows so far
+    evidence: NDArray[np.float32]  # (C, 3): the highest of all windows so far
 
 
 class _Span(NamedTuple):
@@ -57,17 +59,17 @@ class Tiling:
             for y, x in itertools.product(self._down, stripe):
                 yield image[:, y.start : y.stop, x.start : x.stop]
 
-    def blend(self, seen: Iterator[tuple[Tensor, Tensor]]) -> Iterator[Piece]:
+    def blend(self, seen: Iterator[tuple[Tensor, NDArray[np.float32]]]) -> Iterator[Piece]:
         """Pieces that cover the image once. `seen` gives the maps and evidence of each window in turn."""
         ends = [*(span.start for span in self._down[1:]), self._down[-1].stop]
-        evidence = torch.zeros(())
+        evidence = np.zeros((), np.float32)
         for columns, stripe in self._stripes:
             held: list[tuple[_Span, _Span, Tensor]] = []
             for y, end in zip(self._down, ends, strict=True):
                 held = [window for window in held if window[0].stop > y.start]
                 for x, (maps, window_evidence) in zip(stripe, seen, strict=False):
                     held.append((y, x, maps))
-                    evidence = torch.maximum(evidence, window_evidence)
+                    evidence = np.maximum(evidence, window_evidence)
                 # No later window reaches the rows above `end`.
                 step = max(1, STRIP_VALUES // (len(evidence) * (columns.stop - columns.start)))
                 for top in range(y.start, end, step):
@@ -89,15 +91,12 @@ def blend_images(batcher: Batcher, inputs: Iterable[Input]) -> Iterator[tuple[In
             for window in tiling.cut(upload(image.pixels, batcher.device)):
                 yield Input(window, shape_of(window), true_tags=image.true_tags)
 
-    def window_maps() -> Iterator[tuple[Tensor, Tensor]]:
+    def window_maps() -> Iterator[tuple[Tensor, NDArray[np.float32]]]:
         for seen in batcher.see(windows()):
-            # The rules speak of whole images, so they wait until all windows are seen.
-            allowed = allowed_in(pipeline, seen.stack.inputs, seen.evidence, by_rules=False)
-            maps = finish_planes(pipeline, seen, allowed, with_maps=True).maps
+            maps = finish_planes(pipeline, seen, with_maps=True).maps
             assert maps is not None
-            yield from zip(
-                maps.mul_(upload(allowed, maps.device)[..., None, None]), seen.evidence, strict=True
-            )
+            allowed = upload(torch.from_numpy(seen.allowed), maps.device)
+            yield from zip(maps.mul_(allowed[..., None, None]), seen.evidence, strict=True)
 
     seen = window_maps()
     for first in seen:
@@ -109,7 +108,9 @@ def draft_tiled(batcher: Batcher, inputs: Iterable[Input], with_maps: bool) -> I
     """Each image's result, still to be `cleaned`. Its maps are samples of the blend, at the working shape."""
     pipeline = batcher.pipeline
 
-    def label(image: Input, pieces: Iterator[Piece]) -> tuple[Tensor, tuple[Input, Tensor, Tensor | None]]:
+    def label(
+        image: Input, pieces: Iterator[Piece]
+    ) -> tuple[Tensor, tuple[Input, NDArray[np.float32], Tensor | None]]:
         is_small = 2 * math.prod(image.size) <= STRIP_VALUES
         labelled = torch.empty(
             (2, *image.size), dtype=torch.uint8, device=batcher.device if is_small else "cpu"
@@ -128,13 +129,15 @@ def draft_tiled(batcher: Batcher, inputs: Iterable[Input], with_maps: bool) -> I
     labelled_images = downloaded(itertools.starmap(label, blend_images(batcher, inputs)), _DOWNLOADS_AHEAD)
     for number, (labelled, (image, evidence, maps)) in enumerate(labelled_images):
         [allowed] = allowed_in(pipeline, [image], evidence[None])
-        allowed |= image.true_tags is None and not pipeline.presence.fitted.any()  # each window was filtered
-        result = draft(pipeline, number, image, labelled, evidence, allowed, maps)
-        for value in (~allowed & (evidence[:, 1] > pipeline.settings.cutoff)).nonzero()[:, 0].add(1).tolist():
-            result.mask[result.mask == value] = 0
+        allowed |= (
+            image.true_tags is None and not pipeline.presence.has_rule.any()
+        )  # each window was filtered
+        result = draft(pipeline, number, image, labelled.numpy(), evidence, allowed, maps)
+        for index in np.flatnonzero(~allowed & (evidence[:, 1] > pipeline.settings.cutoff)).tolist():
+            result.mask[result.mask == index + 1] = 0
         if not pipeline.settings.background and allowed.any() and not result.mask.all():
             # Their pixels go to the next likeliest class, whose maps were not kept.
-            limited = image._replace(true_tags=allowed.nonzero()[:, 0].tolist())
+            limited = image._replace(true_tags=np.flatnonzero(allowed).tolist())
             [again] = draft_tiled(batcher, [limited], with_maps=False)
             result = result._replace(mask=again.mask, confidence=again.confidence)
         yield result
