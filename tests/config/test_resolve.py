@@ -101,6 +101,21 @@ def test_masks_bring_a_student_on_a_gpu_and_its_steps_come_on_top(on_gpu, labels
     )
 
 
+@pytest.mark.parametrize(
+    ("labels", "background", "weight"), [(["masks"], True, 1), (["masks"], False, 0.67), ([], True, 0.67)]
+)
+def test_the_average_takes_over_only_where_masks_hold_it_against_a_background(labels, background, weight):
+    config = resolve({"method": {"teach_start": 0.6}}, Facts(True, labels=labels, background=background))
+    assert config["method"]["average_weight"] == weight
+
+
+def test_a_student_is_not_smoothed_unless_the_user_asks():
+    def steps(model, labels):
+        return resolve({"model": model}, Facts(True, labels=labels))["model"]["smoothing_steps"]
+
+    assert (steps({}, []), steps({}, ["masks"]), steps({"smoothing_steps": 3}, ["masks"])) == (6, 0, 3)
+
+
 def test_keys_that_do_nothing_are_named():
     def named(**method):
         return {line.split()[0] for line in unread_keys(resolve({"method": method}, GPU))}

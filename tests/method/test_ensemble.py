@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from tests.method.sets import step_of, training_set, with_labels
 from wsseg.method import EnsembleSeeds
+from wsseg.method.label_loss import Labels
 from wsseg.method.protocols import draw_balanced
 from wsseg.method.seeds.probes import CamProbe
 from wsseg.method.seeds.selection import Selection
@@ -99,6 +100,23 @@ def test_labels_tell_a_class_from_what_always_comes_with_it(kinds):
     tokens, truth = tokens_of(places, kinds), places == 1
     assert iou(seeds_for(tokens, tags)[:, 0] > 0.5, truth) < 0.6
     assert iou(seeds_for(tokens, tags, known=truth[:6, None].float())[:, 0] > 0.6, truth) > 0.8
+
+
+@pytest.mark.parametrize(("is_sparse", "winner"), [(False, 1), (True, 0)])
+def test_masks_overrule_the_choice_of_candidates_and_clicks_that_all_meet_do_not(is_sparse, winner):
+    truth = torch.zeros(8, 1, 16, 16)
+    truth[..., 4:12, 4:12] = 1
+    head = truth * (torch.arange(16) < 7)
+    clicks = torch.full_like(truth, 0.5)
+    clicks[..., 5, 5], clicks[..., 0, 0] = 1, 0
+    no, known = torch.zeros(8, dtype=torch.bool), clicks if is_sparse else truth
+    labels = Labels(torch.ones(8, 1), known, no, no | is_sparse)
+
+    scores = Selection(refine_iterations=0).with_labels(
+        torch.tensor([[0.9], [0.6]]), torch.stack([head, truth], dim=1), torch.rand(8, 3, 16, 16), labels
+    )
+
+    assert Selection().weights(scores)[winner] > 0.99
 
 
 def test_images_that_have_lost_their_tag_do_not_hide_the_class(kinds):

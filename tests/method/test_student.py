@@ -12,17 +12,23 @@ from wsseg.models import build_network
 from wsseg.nn import CPGSwitch
 
 
-def labels_for(taught, probabilities, tags=(1.0,), **fields):
+def labels_for(taught, probabilities, tags=(1.0,), weight=0.67, **fields):
     """One row of pixels. The first class has the `taught` values, and the average gives `probabilities`."""
     taught = torch.tensor([taught, [0] * len(taught)]).view(1, 2, 1, -1) * 255.0
     logits = torch.tensor(probabilities).logit().view(1, len(tags), 1, -1)
     step = step_with(tags=torch.tensor([tags]), valid=torch.ones_like(taught[:, :1]) > 0, **fields)
-    found = student_labels(step, taught, logits, CPGSwitch(0.7, math.inf), MethodSettings())
+    found = student_labels(
+        step, taught, logits, CPGSwitch(0.7, math.inf), MethodSettings(average_weight=weight)
+    )
     return found.labels[0, :, 0].tolist()
 
 
 def test_the_average_overrules_the_first_labels_only_where_it_is_sure():
     assert labels_for([0, 0, 0, 1, 1, 1], [0.95, 0.75, 0.55, 0.45, 0.25, 0.05]) == [[1, 0.5, 0, 1, 0.5, 0]]
+
+
+def test_at_full_weight_the_average_alone_labels_what_it_finds():
+    assert labels_for([0, 0, 1, 1], [0.95, 0.6, 0.5, 0.4], weight=1) == [[1, 1, 0.5, 0]]
 
 
 def test_a_class_that_the_average_misses_keeps_its_first_labels():

@@ -102,7 +102,7 @@ class MethodSettings(Settings):
     """How many frozen copies give those maps, evenly spaced."""
     average_rate: Fraction = 0.05
     """How far the moving average goes towards the network in each step."""
-    average_weight: Fraction = 0.67
+    average_weight: Fraction | Auto = "auto"
     """Its share of a switched map. The first pseudo-label has the rest, which keeps masks from drifting."""
     switch_tau: Fraction = 0.7
     """A class switches in an image only if the network gives it this probability there."""

@@ -109,6 +109,9 @@ def _model(config: Config, name: str, family: Family, method: MethodSettings, fa
         if name.startswith("dinov2") and not facts.init:
             chosen["layers"] = "middle"  # Early blocks hold texture.
     given = _given_model(config, facts) | {"name": name}
+    has_student = method.name == "ensemble" and method.teach_start is not None
+    if has_student and "smoothing_steps" not in _set_in(config, "model"):
+        given["smoothing_steps"] = 0  # Fine-tuned features no longer tell which places look alike.
     if given_weights(config, facts) == PRETRAINED:
         given["weights"] = published_weights(name)
     return ModelSettings.from_dict(chosen | given)
@@ -137,6 +140,8 @@ def _method(config: Config, family: Family, facts: Facts) -> MethodSettings:
     rules = {
         # The student first has to get used to augmented images.
         "switch_start": None if student is None else round(student + (1 - student) / 3, 3),
+        # Masks hold an outline against a background. Without either, small things would swallow large ones.
+        "average_weight": 1.0 if has_masks and facts.background else 0.67,
         # A head on frozen features would only learn the few labelled images by heart.
         "label_weight": 0.0 if student is None else 1.0,
         "label_start": student or 0.0,

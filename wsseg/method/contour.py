@@ -55,7 +55,7 @@ class ContourLevel(Part):
 
     def forward(self, step: Step, maps: Tensor) -> Tensor:
         maps = min_max(maps)
-        return maps if self._levels is None else _outlined(maps, self._levels)
+        return maps if self._levels is None else maps ** (math.log(0.5) / self._levels.log())[:, None, None]
 
     def fit(self, data: TrainingSet) -> dict[str, Any] | None:
         """Returns each class's level."""
@@ -67,10 +67,6 @@ class ContourLevel(Part):
         self._levels = self._cheapest(torch.cat(costs, dim=1), data.tags[rows].to(data.device))
         levels = (round(level, 3) for level in self._levels.tolist())
         return {"levels": dict(zip(data.classes, levels, strict=True))}
-
-    def on_their_own(self, images: Tensor, maps: Tensor, tags: Tensor) -> Tensor:
-        """`forward`, with levels that are fitted to these maps alone."""
-        return _outlined(min_max(maps), self._cheapest(self._costs(images, maps, tags), tags))
 
     def _tried(self) -> Tensor:
         return torch.arange(self.lowest, max(self.lowest, self.highest) + 1e-6, self.spacing)
@@ -102,10 +98,6 @@ class ContourLevel(Part):
         cost, growth = (is_of_class @ costs + self.prior_images * shared) / counts.clamp(min=1)
         logits = (-cost / self.temperature).masked_fill(growth > math.log(self.most_growth), IMPOSSIBLE)
         return logits.softmax(dim=1) @ self._tried().to(costs.device)
-
-
-def _outlined(maps: Tensor, levels: Tensor) -> Tensor:
-    return maps ** (math.log(0.5) / levels.log())[:, None, None]
 
 
 def _steps(planes: Tensor) -> Tensor:

@@ -33,6 +33,19 @@ class Labels(NamedTuple):
     def select(self, rows: Tensor) -> "Labels":
         return Labels(*(field[rows] for field in self))
 
+    def regions(self) -> Tensor:
+        """bool (L, C, S, S): each class's masks, clicks or whole boxes."""
+        is_boxed = self.is_boxed[:, None, None, None] & (self.known > 0)
+        return ((self.known == 1) | is_boxed) & (self.tags[:, :, None, None] > 0)
+
+    def dice(self, masks: Tensor) -> Tensor:
+        """(C,): of boolean masks (L, C, S, S) with the regions. A thing counts by the root of its area."""
+        regions = self.regions()
+        masks = masks & (regions | (self.known == 0))
+        overlap, found, wanted = (planes.sum(dim=(2, 3)) for planes in (masks & regions, masks, regions))
+        weights = (wanted > 0) * (wanted + 1).rsqrt()
+        return (2 * overlap * weights).sum(dim=0) / ((found + wanted) * weights).sum(dim=0).clamp(min=1e-6)
+
     def on_tokens(self, grid: tuple[int, int]) -> Tensor:
         """`known` as (L, C, *grid). A class that shows in a quarter of a token's known pixels has it."""
         present, seen = (
@@ -75,8 +88,7 @@ class LabelLoss(Settings):
             )
             errors = errors + self.growth_weight * growth.sum(dim=1) * labels.is_sparse
 
-        regions = is_possible & (is_marked | labels.is_boxed[:, None, None, None])
-        is_outlined = ~labels.is_sparse[:, None, None, None]
+        regions, is_outlined = labels.regions(), ~labels.is_sparse[:, None, None, None]
         shares = shares * (regions | (known == 0)) * is_outlined
         outlines = self._outline_loss(shares, regions & is_outlined, labels.is_boxed, background)
         return (errors / counted.sum(dim=(1, 2)).clamp(min=1)).mean() + outlines

@@ -122,7 +122,9 @@ class WeakSegmenter(LightningModule):
             self.network = create_network(model, len(self.classes), own)
         else:
             self.network = checkpoints.network_from(start, model, self.classes, own)
-        self._given["model"] = model | {key: self.network.spec.get(key) for key in ("vit", "layers")}
+        built = {key: self.network.spec.get(key) for key in ("vit", "layers")}
+        smoothing = {"smoothing_steps": self._given["model"].get("smoothing_steps")}  # It follows the labels.
+        self._given["model"] = model | built | smoothing
         self._tunable = [each for each in self.network.backbone.parameters() if each.requires_grad]
         self._settle()
 
@@ -195,6 +197,7 @@ class WeakSegmenter(LightningModule):
         """Resolve the settings with what is known by now."""
         self.config = config = resolve(self._given, self._facts)
         self.inference = InferenceSettings.from_dict(config["inference"])
+        self.network.spec["smoothing_steps"] = config["model"]["smoothing_steps"]
         if (method := MethodSettings.from_dict(config["method"])) != getattr(self, "method", None):
             self.method, self.schedule = method, Schedule.plan(method, _ANY_LENGTH, self.teacher is not None)
             self._freeze_and_copy()
@@ -378,7 +381,7 @@ class WeakSegmenter(LightningModule):
         again = {
             "classes": saved["classes"],
             "init": start,
-            "model": None,
+            "model": {"smoothing_steps": saved["network"]["smoothing_steps"]},
             "method": method,
             "inference": saved["inference"],
         }

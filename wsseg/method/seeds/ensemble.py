@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from wsseg.config.fields import Count, Fraction, PositiveCount
-from wsseg.method.contour import ContourLevel
 from wsseg.method.label_loss import Labels
 from wsseg.method.maps import IMPOSSIBLE, min_max, one_hot, resize
 from wsseg.method.projection import IMAGES_FOR_PCA, Projection, TokenReducer
@@ -45,7 +44,9 @@ class EnsembleSeeds(Part):
     labelled_images: Count = 128
     """The most images with masks, boxes or points among them. The probes learn from those too."""
     most_doubt: Fraction = 0.75
-    """An untagged image is left out if the others say with a higher probability that it should have one."""
+    """An untagged image is left out only if the others give it a tag with a higher probability."""
+    most_doubtful: Fraction = 0.35
+    """If a larger share of the untagged images seem so, the features cannot tell, and all stay."""
     width: PositiveCount = 256
     """Of each depth's features after PCA."""
     bank_images: PositiveCount = 256
@@ -120,25 +121,27 @@ class EnsembleSeeds(Part):
         if data.background:
             tags, is_small = tags.to(data.device), bool(areas[0].nanmedian() < self.selection.small_area)
             scores = self.selection.learnability(tokens, judged.to(data.device), masks, tags, generator)
-            self._weights = self.selection.weights(scores, tags.amax(dim=0), self._blends, is_small)
+            scores = self.selection.from_tags(scores, tags.amax(dim=0), self._blends, is_small)
             if num_labelled:
-                scores -= self.selection.label_penalties(self._label_losses(data, rows[:num_labelled]))
-                self._weights = self.selection.weights(scores, tags.amax(dim=0), self._blends, is_small)
+                scores = self._with_labels(scores, data, rows[:num_labelled])
+            self._weights = self.selection.weights(scores)
         return {"images": len(rows), "doubtful_images": len(drawn) - len(rows), **self._findings(data, areas)}
 
     def _doubtful(self, data: TrainingSet, rows: Tensor) -> Tensor:
         """(M,): whether an image seems untagged by mistake. Among the negatives, a few such hide a class.
 
-        One with other tags stays: it is more often a look-alike, which is the best negative that there is.
+        It must look more like a class than half of the images with that tag do. Below that, or with other
+        tags, it is more often a look-alike, which is the best negative that there is.
         """
         is_untagged = ~data.tags[rows].any(dim=1) & ~torch.isin(rows, data.labelled)
         if len(rows) < 2 or not is_untagged.any():
             return torch.zeros(len(rows), dtype=torch.bool)
         deepest = (self._reducer(step)[..., -self._reducer.width :] for step in data.steps(rows))
         pooled, tags = torch.cat([pool(tokens.flatten(1, 2).mT).cpu() for tokens in deepest]), data.tags[rows]
-        # A tag that is on most images is likely on any, so the image itself must make it likelier.
-        limit = tags.mean(dim=0).clamp(min=self.most_doubt)
-        return (expected_tags(pooled, tags > 0).sigmoid() > limit).any(dim=1) & is_untagged
+        expected = expected_tags(pooled, tags > 0).sigmoid()
+        usual = expected.masked_fill(tags == 0, torch.nan).nanmedian(dim=0).values  # (C,)
+        is_doubtful = (expected > usual.clamp(min=self.most_doubt)).any(dim=1) & is_untagged
+        return is_doubtful & (is_doubtful.sum() <= self.most_doubtful * is_untagged.sum())
 
     def _fit_cues(
         self, data: TrainingSet, rows: Tensor, num_labelled: int, generator: torch.Generator
@@ -203,19 +206,11 @@ class EnsembleSeeds(Part):
         value, winner = maps.flatten(0, 1).max(dim=1, keepdim=True)
         return (one_hot(winner, maps.shape[2]) & (value > 0.5 * step.background)).view(maps.shape)
 
-    def _label_losses(self, data: TrainingSet, rows: Tensor) -> Tensor:
-        """(K,): how far each candidate is from the labels of these images."""
+    def _with_labels(self, scores: Tensor, data: TrainingSet, rows: Tensor) -> Tensor:
         steps = list(data.steps(rows[: self.selection.labelled_images]))
         labels, candidates = Labels.of(steps), torch.cat([self._candidates(step) for step in steps])
-        side = labels.known.shape[2]
-        images = torch.cat([resize(step.images, side, antialias=True) for step in steps])
-
-        def outlined(maps: Tensor) -> Tensor:
-            return ContourLevel().on_their_own(images, resize(maps, side), labels.tags)
-
-        areas = (outlined(self._weighted(candidates, True)) > 0.5).sum(dim=(2, 3))  # as the tags alone chose
-        logits = (self.selection.logit_gain * (outlined(maps) - 0.5) for maps in candidates.unbind(dim=1))
-        return torch.stack([self.selection.label_loss(each, labels, True, areas) for each in logits])
+        images = torch.cat([resize(step.images, labels.known.shape[2], antialias=True) for step in steps])
+        return self.selection.with_labels(scores, candidates, images, labels)
 
     def _findings(self, data: TrainingSet, areas: Tensor) -> dict[str, Any]:
         walks = ("short", "long") if data.background else ("short",)

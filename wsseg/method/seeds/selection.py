@@ -1,4 +1,4 @@
-"""Choosing between candidate masks without true ones: can a linear student find them in new images?"""
+"""Choosing between candidate masks: can a linear student find them in new images, and do labels agree?"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wsseg.config.fields import Fraction, NonNegative, Positive, PositiveCount, Settings
+from wsseg.config.fields import Count, Fraction, Positive, PositiveCount, Settings
 from wsseg.method.descent import descend, draw_batches
-from wsseg.method.label_loss import LabelLoss
+from wsseg.method.label_loss import Labels
+from wsseg.method.maps import min_max, refine, resize
 
 _IMAGES_AT_ONCE = 32
 
@@ -38,14 +39,14 @@ class Selection(Settings):
     """Small means that the median class covers less of its images."""
     labelled_images: PositiveCount = 48
     """The most labelled images that also judge the candidates."""
-    label_tolerance: NonNegative = 0.2
-    """Label loss above the best candidate's that is free. A few labels tell only a failure."""
-    label_weight: NonNegative = 2.0
-    """What a candidate's score loses for each unit beyond that."""
-    logit_gain: Positive = 8.0
-    """Logits for a candidate's step from 0 to 1, in that loss."""
-    label_loss: LabelLoss = field(default_factory=lambda: LabelLoss(growth_weight=0.5))
-    """That loss."""
+    prior_images: Positive = 2.0
+    """So many labelled images count as much as the scores from tags."""
+    labelled_own_share: Fraction = 0.5
+    """As `own_share`, for a candidate's Dice score on those images."""
+    levels: tuple[Fraction, ...] = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
+    """That score is taken at the best of these levels, as refiners will move the outline."""
+    refine_iterations: Count = 2
+    """And after so many steps of colour refinement."""
 
     @torch.no_grad()
     def learnability(
@@ -77,20 +78,30 @@ class Selection(Settings):
         )
         return (dice - (stray / wanted.clamp(min=1e-6)).clamp(max=1)).view(shape)
 
-    def weights(self, scores: Tensor, is_seen: Tensor, blends: Sequence[str], is_small: bool) -> Tensor:
-        """Scores (K, C) of each blend's short walk and then each long one -> weights (K, C).
-
-        `is_seen` (C,) is 0 for a class whose scores mean nothing.
-        """
-        shared = (scores * is_seen).sum(dim=1, keepdim=True) / is_seen.sum().clamp(min=1)
+    def from_tags(self, scores: Tensor, is_seen: Tensor, blends: Sequence[str], is_small: bool) -> Tensor:
+        """The learnability (K, C) of each blend's short walk and then each long one, pooled and biased."""
         biases = [self.biases.get(name, 0) + is_small * self.biases_if_small.get(name, 0) for name in blends]
         biases += [bias + self.long_walk_bias for bias in biases]
-        scores = torch.lerp(shared, scores, self.own_share * is_seen) + scores.new_tensor(biases)[:, None]
-        return (scores / self.temperature).softmax(dim=0)
+        return _pooled(scores, is_seen, self.own_share) + scores.new_tensor(biases)[:, None]
 
-    def label_penalties(self, losses: Tensor) -> Tensor:
-        """Each candidate's `label_loss` (K,) -> what its scores lose (K, 1)."""
-        return self.label_weight * (losses - losses.min() - self.label_tolerance).relu()[:, None]
+    def with_labels(self, scores: Tensor, candidates: Tensor, images: Tensor, labels: Labels) -> Tensor:
+        """Scores (K, C) give way to the Dice score of candidates (L, K, C, h, w) on L labelled images.
+
+        Clicks only add to them: every candidate that is in the right place meets those.
+        """
+
+        def best_dice(maps: Tensor) -> Tensor:
+            maps = min_max(refine(images, resize(maps, labels.known.shape[2]), self.refine_iterations))
+            return torch.stack([labels.dice(maps > level) for level in self.levels]).amax(dim=0)
+
+        dice = torch.stack([best_dice(maps) for maps in candidates.unbind(dim=1)])
+        dice = _pooled(dice, labels.regions().flatten(2).any(dim=2).any(dim=0), self.labelled_own_share)
+        outlined, labelled = (~labels.is_sparse).sum(), len(images)
+        prior = self.prior_images
+        return prior / (prior + outlined) * scores + labelled / (prior + labelled) * dice
+
+    def weights(self, scores: Tensor) -> Tensor:
+        return (scores / self.temperature).softmax(dim=0)
 
     def _student(
         self, tokens: Tensor, rows: Tensor, masks: Tensor, learnt: Tensor, generator: torch.Generator
@@ -108,6 +119,12 @@ class Selection(Settings):
 
         descend([weight, bias], losses(), self.steps, self.lr)
         return logits
+
+
+def _pooled(scores: Tensor, is_seen: Tensor, own_share: float) -> Tensor:
+    """Scores (K, C), drawn to their mean over classes. `is_seen` (C,) is 0 for those that mean nothing."""
+    shared = (scores * is_seen).sum(dim=1, keepdim=True) / is_seen.sum().clamp(min=1)
+    return torch.lerp(shared, scores, own_share * is_seen)
 
 
 def count_true(masks: Tensor, dims: tuple[int, ...]) -> Tensor:
