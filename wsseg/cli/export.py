@@ -52,6 +52,7 @@ def _run(job: Job[ExportSettings]) -> None:
 
     config, precision = job.config, job.settings.precision
     require_onnx()
+    import_quickly("wsseg.export.tracing")
     checkpoint, predictor = open_model(config, "cpu", **NOT_IN_GRAPH)
     images: Iterator[Tensor] = iter(())
     if job.settings.images is not None or precision != "fp32":

@@ -51,9 +51,11 @@ def export_onnx(
     require_onnx()
     import onnxruntime
 
+    from wsseg.export.tracing import uncollected
+
     predictor = predictor.with_settings(**NOT_IN_GRAPH)
     samples = [_reduced(image, predictor.settings.size) for image in images]
-    with Progress("Tracing the model"):
+    with Progress("Tracing the model"), uncollected():
         content = _traced(predictor, precision, samples[::2])
     with Progress("Checking the graph in onnxruntime"):
         options = onnxruntime.SessionOptions()

@@ -4,11 +4,12 @@ Tracing is slow, so what repeats is traced once: the network, which runs at each
 block. Stand-ins hold their places in the graph around them, and are then replaced by their nodes.
 """
 
+import contextlib
 import copy
 import gc
 import logging
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -111,8 +112,7 @@ def trace(module: nn.Module, example: Tensor, free: Sequence[int], **options: An
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        gc.disable()  # A trace makes millions of objects, and little garbage.
-        with warnings.catch_warnings(action="ignore"):
+        with uncollected(), warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
                 module.eval(),
                 (example,),
@@ -124,11 +124,22 @@ def trace(module: nn.Module, example: Tensor, free: Sequence[int], **options: An
                 **options,
             )
     finally:
-        gc.enable()
         logger.setLevel(level)
     assert program is not None
     onnxscript.optimizer.inline(program.model)
     return program.model
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """Tracing makes millions of objects, and little garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _folded(model: ir.Model) -> ir.Model:
