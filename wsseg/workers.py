@@ -72,7 +72,7 @@ class Workers:
         self._nursery = _Nursery(self._forked, self.count) if self._forked and self.count else None
         # With processes, each thread hands a task over and waits for the answer.
         self._threads = ThreadPoolExecutor(self.count) if self.count else None
-        self._idle: queue.SimpleQueue[_Mailbox] = queue.SimpleQueue()
+        self._idle: queue.LifoQueue[_Mailbox] = queue.LifoQueue()  # so that few grow for large values
         for mailbox in self._nursery.mailboxes if self._nursery else ():
             self.submit(self._await_start, mailbox)
 

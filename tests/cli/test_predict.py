@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image
 
@@ -109,8 +110,11 @@ def test_the_processes_that_serve_a_gpu_write_what_threads_do(capsys, monkeypatc
     add_photos("photos/05.jpg", shape=(64, 48))
     add_photos("photos/07.jpg", shape=(96, 128))  # too large for a process
     Image.new("RGBA", (64, 48)).save("photos/clear.png")
+    for number in range(12):  # 42113 is GDAL's tag for no-data
+        gappy = clouds(48, 64).permute(1, 2, 0).numpy() * (np.arange(64) > 4 * number)[:, None]
+        tifffile.imwrite(f"photos/gap_{number:02}.tif", gappy, extratags=[(42113, "s", 0, "0")])
     monkeypatch.setattr(batches, "_batch_pixels", lambda device: 2**15)  # batches, as on a GPU
-    assert "2 of 25" in refusal(capsys, "input=photos", f"overlays={overlays}")
+    assert "2 of 37" in refusal(capsys, "input=photos", f"overlays={overlays}")
     names = [entry["image"] for entry in results()["photos"]]
     assert names == sorted(names)
     expected = contents(Path("out").rename("threads"))
@@ -119,7 +123,7 @@ def test_the_processes_that_serve_a_gpu_write_what_threads_do(capsys, monkeypatc
     for name, value in {"_TASK_IMAGES": 2, "_TASKS_AHEAD": 2, "_MOST_PIXELS": 48 * 64}.items():
         monkeypatch.setattr(stream, name, value)
     said = refusal(capsys, "input=photos", f"overlays={overlays}")
-    assert "2 of 25" in said and "taken for transparency" in said
+    assert "2 of 37" in said and "taken for transparency" in said
     assert contents("out") == {Path("out", *path.parts[1:]): data for path, data in expected.items()}
 
 

@@ -33,6 +33,11 @@ class Input(NamedTuple):
     reduced_from: Path | None = None
     true_tags: Collection[int] | None = None  # if given, the only classes that may enter its mask
 
+    @property
+    def is_as_stored(self) -> bool:
+        """Neither reduced, nor filled in where it has no data."""
+        return self.reduced_from is None and self.no_data is None
+
 
 ImageLike = str | os.PathLike[str] | Image.Image | NDArray[Any] | Tensor
 Source = ImageLike | Input | Record

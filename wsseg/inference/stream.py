@@ -4,6 +4,7 @@ At a GPU's pace, threads hold the interpreter too long, so there the workers are
 """
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import math
@@ -99,7 +100,7 @@ class Stream(Generic[Outcome]):
             place, image = waiting.pop(result.number)
             maps = take_maps(place, image, result.maps) if take_maps else None  # type: ignore[arg-type]
             # A process decodes the image again, which spares the main thread the handing over.
-            pixels = image.pixels if image and not (self._forks or image.reduced_from) else None
+            pixels = image.pixels if image and image.is_as_stored and not self._forks else None
             yield Finished(place, result._replace(maps=None), pixels, maps)
 
     def _tasks(self, drafts: Iterable[Finished]) -> Iterator[list[Finished]]:
@@ -115,12 +116,14 @@ class Stream(Generic[Outcome]):
     def _from_processes(self, workers: Workers) -> Iterator[Source]:
         """Each image on the device. One that is large or faulty is left to the caller."""
 
-        def pin(packed: _Packed) -> _Packed:
+        def keep(packed: _Packed) -> _Packed:
+            pixels, found = packed[0], copy.deepcopy(packed[1])  # no-data is an array too
+            if self._device.type != "cuda":
+                return pixels.clone(), found
             with torch.cuda.device(self._device):
-                return pinned(packed[0]), packed[1]
+                return pinned(pixels), found
 
         starts, images = range(0, len(self.images), _TASK_IMAGES), iter(self.images)
-        keep = pin if self._device.type == "cuda" else None
         for pixels, found in workers.map(self._read, starts, _TASKS_AHEAD, keep=keep):
             sizes = [3 * math.prod(each[1]) if each else 0 for each in found]
             # Copies, since an image that waits for others of its shape would hold its whole task's.
