@@ -67,6 +67,7 @@ METHOD_CHANGES = {
     "frozen_share": 0.5,
     "average_rate": 1,
     "average_weight": 0,
+    "kl_until": 0,
     "label_start": 0.5,
     "label_share": 0.5,
     "restart_lr": 0.5,
@@ -77,6 +78,7 @@ ELSEWHERE = {"stretch", "repeat_rare_tags", "cpu_bfloat16"}
 METHOD_CONTEXT = {
     "background_share": ["method.background_weight=1"],
     "background_border_bias": ["method.background_weight=1"],
+    "kl_until": ["method.teach_start=0.3"],
     "cpg_classes": ["method.seeds=cpg", "data.num_classes=3"],
     "mirror_below": [*TINY_VIT, "method=dinov2"],
     **dict.fromkeys(("label_weight", "label_start", "label_share"), ["data.train_masks=masks"]),

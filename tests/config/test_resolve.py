@@ -97,16 +97,13 @@ def test_masks_bring_a_student_on_a_gpu_and_its_steps_come_on_top(on_gpu, labels
         steps,
     )
     assert found == (
-        (0.6, 0.733, 1, 0.6, 1300) if has_student else (None, None, 0, 0, 800 if on_gpu else 500)
+        (0.667, 0.778, 1, 0.667, 1200) if has_student else (None, None, 0, 0, 800 if on_gpu else 500)
     )
 
 
-@pytest.mark.parametrize(
-    ("labels", "background", "weight"), [(["masks"], True, 1), (["masks"], False, 0.67), ([], True, 0.67)]
-)
-def test_the_average_takes_over_only_where_masks_hold_it_against_a_background(labels, background, weight):
-    config = resolve({"method": {"teach_start": 0.6}}, Facts(True, labels=labels, background=background))
-    assert config["method"]["average_weight"] == weight
+def test_many_labels_lengthen_the_student():
+    config = resolve({"trainer": {}}, Facts(True, num_images=1000, labels=["masks"] * 50))
+    assert (config["method"]["teach_start"], config["trainer"]["max_steps"]) == (0.5, 1600)
 
 
 def test_a_student_is_not_smoothed_unless_the_user_asks():

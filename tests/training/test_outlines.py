@@ -146,7 +146,7 @@ def test_the_users_mask_and_clicks_have_the_last_word(stand_in):
     drawn = Drawn("drawn", (0,), label_source=LabelSource(mask="a file", boxes=(ROUND_LESION,)))
     clicked = labelled(boxes=(ROUND_LESION,), points=(Point(0, 70, 36),))
     made = outlines.outline([drawn, clicked], MethodSettings(), True, CPU)
-    assert list(made) == [1] and label_kinds([drawn]) == {"masks"}
+    assert list(made) == [1] and label_kinds([drawn]) == ["masks"]
     first, second = TrueLabels([drawn, clicked], 512, False, CPU, made).of(torch.arange(2))["true_mask"]
     assert torch.equal(first[:128], only(ORGAN))
     assert second[36, 70] == 0 and second[40, 90] == 1 and (second[128:] == IGNORED).all()

@@ -102,7 +102,7 @@ class MethodSettings(Settings):
     """How many frozen copies give those maps, evenly spaced."""
     average_rate: Fraction = 0.05
     """How far the moving average goes towards the network in each step."""
-    average_weight: Fraction | Auto = "auto"
+    average_weight: Fraction = 0.8
     """Its share of a switched map. The first pseudo-label has the rest, which keeps masks from drifting."""
     switch_tau: Fraction = 0.7
     """A class switches in an image only if the network gives it this probability there."""
@@ -112,6 +112,9 @@ class MethodSettings(Settings):
     # Losses
     kl_weight: NonNegative = 0.1
     """Of the balanced KL loss, in which a small thing counts as much as its background."""
+    kl_until: Fraction = 0.7
+    """For a student, that loss counts until it finds a thing with this probability, as it would then draw it
+    too large. 1: always."""
     cross_entropy_weight: NonNegative = 1.0
     """Of softmax cross-entropy."""
     dice_weight: NonNegative = 1.0

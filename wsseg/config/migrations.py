@@ -8,7 +8,7 @@ from wsseg.config.presets import BACKBONES, CAM_METHOD
 _NEW_IN_FORMAT_2 = ("dice_weight", "label_weight", "mirror_below", "feature_dropout")
 _NEW_IN_FORMAT_3 = (
     *("stretch", "turn_share", "repeat_rare_tags", "tags_tune_backbone"),
-    *("frozen_share", "restart_lr", "label_start", "label_share", "cpu_bfloat16", "outline"),
+    *("frozen_share", "restart_lr", "label_start", "label_share", "cpu_bfloat16", "outline", "kl_until"),
 )
 _IN_EVERY_RELEASED_METHOD = {"seeds", "spread_steps", "cpg_classes", "teach_rounds", "tag_weight_decay"}
 

@@ -49,6 +49,7 @@ CAM_METHOD: dict[str, Any] = {
     "stretch": False,
     "mirror_below": 0,
     "background_share": 0.2,
+    "kl_until": 1.0,
     "dice_weight": 0.0,
     "label_weight": 1.0,
     "feature_dropout": 0.0,

@@ -13,6 +13,7 @@ Config = Mapping[str, Any]
 
 # For these keys, null is a value. For all others it leaves the choice open, as "auto" does.
 _NULLABLE = {"weights", "switch_start", "switch_min_loss", "teach_start", "restart_lr"}
+_MANY_LABELS = 50
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Facts:
     on_gpu: bool
     family: Family | None = None  # of a backbone that is not one of ours
     num_images: int = 0  # for training
-    labels: Collection[str] = ()  # what some of them have besides tags: "masks", "boxes", "points"
+    labels: Collection[str] = ()  # for each that has more than tags: "masks", "boxes" or "points"
     background: bool = True
     init: Config = field(default_factory=dict)  # the entry "wsseg" of the checkpoint `init`
 
@@ -135,13 +136,12 @@ def _method(config: Config, family: Family, facts: Facts) -> MethodSettings:
 
     # Fine-tuning pays where masks hold the student to the task, and takes too long on a CPU.
     if chosen["teach_start"] == "auto":
-        chosen["teach_start"] = 0.6 if facts.on_gpu and has_masks else None
+        start = 0.667 if len(facts.labels) < _MANY_LABELS else 0.5  # Many have more to teach.
+        chosen["teach_start"] = start if facts.on_gpu and has_masks else None
     student = chosen["teach_start"]
     rules = {
         # The student first has to get used to augmented images.
         "switch_start": None if student is None else round(student + (1 - student) / 3, 3),
-        # Masks hold an outline against a background. Without either, small things would swallow large ones.
-        "average_weight": 1.0 if has_masks and facts.background else 0.67,
         # A head on frozen features would only learn the few labelled images by heart.
         "label_weight": 0.0 if student is None else 1.0,
         "label_start": student or 0.0,

@@ -55,7 +55,8 @@ def student_labels(
 ) -> PseudoLabels:
     """From the step's crops (N, 2, H / 4, W / 4) of `teacher_labels`, and the average's mask logits, if any.
 
-    A tagged class that the average finds in a crop switches to a blend of the two, by `average_weight`.
+    A tagged class that the average finds in a crop switches to a blend of the two. Alone, the average would
+    compound any bias of the losses, until a class had swallowed its neighbours.
     """
     maps = one_hot(taught[:, 1:], step.tags.shape[1]) * (taught[:, :1] / 255)
     unswitched = threshold(step, maps, method)
@@ -64,7 +65,7 @@ def student_labels(
     own = log_shares(average_logits, step.tags, step.background)[:, 1:].exp()
     loss = balanced_kl(average_logits, unswitched, IGNORE)
     peaks = (own * step.valid).amax(dim=(2, 3))
-    blend = torch.logit(torch.lerp(maps, own, float(method.average_weight)), eps=1e-4)
+    blend = torch.logit(torch.lerp(maps, own, method.average_weight), eps=1e-4)
     switched = switch(maps.contiguous(), blend, loss, step.tags, peaks)
     return PseudoLabels(threshold(step, switched, method), unswitched)
 

@@ -51,12 +51,12 @@ class TrueLabels:
         return {name: table[rows] for name, table in self._tables.items()}
 
 
-def label_kinds(records: Sequence[Record]) -> set[str]:
-    """Which of "masks", "boxes" and "points" is the fullest label of any image."""
+def label_kinds(records: Sequence[Record]) -> list[str]:
+    """Which of "masks", "boxes" and "points" is the fullest label of each labelled image."""
     sources = [record.label_source for record in records if record.label_source]
     kinds = {"masks": "mask", "boxes": "boxes", "points": "points"}
     fullest = (next((kind for kind in kinds if getattr(source, kinds[kind])), None) for source in sources)
-    return set(filter(None, fullest))
+    return list(filter(None, fullest))
 
 
 def known_pixels(inputs: Batch, crop: Crop, side: int) -> Tensor | None:

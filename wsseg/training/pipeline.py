@@ -69,7 +69,8 @@ class TrainingPipeline:
                 labels, unswitched = self._pseudo_labels(step, inputs, view)
                 areas["areas"] = sum_areas(step.mask_logits > 0, unswitched > IGNORE, step.tags, step.valid)
             step = dataclasses.replace(step, pseudo_labels=labels)
-        losses = step_losses(step, parts.method, with_labels=self._now >= parts.schedule.labels)
+        with_labels, is_student = self._now >= parts.schedule.labels, self._now >= parts.schedule.teach
+        losses = step_losses(step, parts.method, with_labels, is_student)
         for name, part in parts.extra_losses.items():
             if (loss := part(step)) is not None:
                 losses[name] = checked_loss(part, loss)
