@@ -119,6 +119,7 @@ class Probe(Settings):
 class CamProbe(Probe):
     """How to train a tag head, whose classes compete with each other and with a background."""
 
+    broad_below: Fraction = 0.9
     steps: PositiveCount = 350
     epochs: Count = 11
     lr: Positive = 2e-3
