@@ -20,7 +20,7 @@ def labels_for(taught, probabilities, tags=(1.0,), weight=0.67, **fields):
     found = student_labels(
         step, taught, logits, CPGSwitch(0.7, math.inf), MethodSettings(average_weight=weight)
     )
-    return found.labels[0, :, 0].tolist()
+    return found[0, :, 0].tolist()
 
 
 def test_the_average_overrules_the_first_labels_only_where_it_is_sure():

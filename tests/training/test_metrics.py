@@ -10,22 +10,16 @@ def masks_covering(*percents):
     return (torch.arange(100) < torch.tensor(percents)[:, None]).view(1, -1, 10, 10).expand(20, -1, -1, -1)
 
 
-def test_collapsed_and_flooded_classes_are_named_once_and_only_after_settling():
-    metrics = TrainMetrics(["fine", "gone", "shrunk", "swollen", "everywhere", "untagged"])
-    tags, valid = torch.tensor([[1.0] * 5 + [0.0]] * 20), torch.ones(20, 1, 10, 10, dtype=torch.bool)
+def test_flooded_classes_are_named_once_and_only_after_settling():
+    metrics = TrainMetrics(["fine", "large", "everywhere", "untagged"])
+    tags, valid = torch.tensor([[1.0] * 3 + [0.0]] * 20), torch.ones(20, 1, 10, 10, dtype=torch.bool)
 
     def log(judge):
-        masks, seeds = masks_covering(30, 0, 5, 50, 95, 0), masks_covering(20, 0, 20, 10, 95, 0)
-        metrics.add({"areas": sum_areas(masks, seeds, tags, valid)})
+        metrics.add({"areas": sum_areas(masks_covering(30, 60, 95, 0), tags, valid)})
         return metrics.read(judge), [line.split(":")[0] for line in metrics.warnings()]
 
     areas, early = log(judge=False)
 
     assert areas["area/fine"] == pytest.approx(0.3) and "area/untagged" not in areas and early == []
-    assert log(judge=True)[1] == [
-        "The masks of 'gone' have collapsed",
-        "The masks of 'shrunk' have collapsed",
-        "The masks of 'swollen' have flooded",
-        "The masks of 'everywhere' have flooded",
-    ]
+    assert log(judge=True)[1] == ["The masks of 'everywhere' have flooded"]
     assert log(judge=True)[1] == []

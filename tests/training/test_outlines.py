@@ -155,8 +155,8 @@ def test_the_users_mask_and_clicks_have_the_last_word(stand_in):
 @pytest.mark.parametrize(
     ("config", "labels", "outline", "student"),
     [
-        ({}, {"boxes"}, "sam", 0.6),
-        ({}, {"points"}, "sam", 0.6),
+        ({}, {"boxes"}, "sam", 0.667),
+        ({}, {"points"}, "sam", 0.667),
         ({}, {"masks"}, "none", 0.6),
         ({}, set(), "none", None),
         ({"method": {"outline": "none"}}, {"boxes"}, "none", None),

@@ -15,13 +15,6 @@ from wsseg.method.step import Step
 from wsseg.ops import balanced_kl
 
 
-class PseudoLabels(NamedTuple):
-    """Both are like `Step.mask_logits`: 1, 0 or IGNORE."""
-
-    labels: Tensor
-    unswitched: Tensor  # as they were before the switch, to tell how far masks have drifted
-
-
 class PseudoLabeller(NamedTuple):
     """The parts that make pseudo-labels, in their order."""
 
@@ -52,14 +45,13 @@ class PseudoLabeller(NamedTuple):
         """The seeds of the tagged classes, at their own size."""
         return checked_maps(self.seeds, self.seeds(step), step) * step.tags[:, :, None, None]
 
-    def __call__(self, step: Step, seeds: Tensor, copy_logits: Tensor | None = None) -> PseudoLabels:
-        """From `seed(step)`. Classes switch to `copy_logits`, a frozen copy's mask logits, if given."""
+    def __call__(self, step: Step, seeds: Tensor, copy_logits: Tensor | None = None) -> Tensor:
+        """`seed(step)` -> targets. Classes switch to `copy_logits`, a frozen copy's mask logits, if given."""
         if not self._coarse_refiners or seeds.shape[2] != seeds.shape[3]:
             seeds = _at_mask_size(step, seeds)
         maps = self._coarse(step, seeds)
-        unswitched = threshold(step, maps, self.method)
         if copy_logits is not None:
-            loss = balanced_kl(step.mask_logits, unswitched, IGNORE)
+            loss = balanced_kl(step.mask_logits, threshold(step, maps, self.method), IGNORE)
             own = resize(copy_logits, seeds.shape[2], antialias=True)
             switched = self.switch(seeds.contiguous(), own, loss, step.tags, step.tag_logits.sigmoid())
             maps = self._coarse(step, switched)
@@ -67,7 +59,7 @@ class PseudoLabeller(NamedTuple):
         if getattr(self.seeds, "abstains", False):
             is_unknown = (seeds.amax(dim=(2, 3)) == 0) & (step.tags > 0)
             labels.masked_fill_(is_unknown[:, :, None, None], IGNORE)
-        return PseudoLabels(labels, unswitched)
+        return labels
 
     @property
     def _coarse_refiners(self) -> list[nn.Module]:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from wsseg.config.method import MethodSettings
 from wsseg.method.maps import IGNORE, log_shares, one_hot, refine, resize
-from wsseg.method.pseudo_labels import PseudoLabels, threshold
+from wsseg.method.pseudo_labels import threshold
 from wsseg.method.step import Step
 from wsseg.models import Network
 from wsseg.ops import balanced_kl
@@ -52,7 +52,7 @@ def teacher_labels(
 
 def student_labels(
     step: Step, taught: Tensor, average_logits: Tensor | None, switch: nn.Module, method: MethodSettings
-) -> PseudoLabels:
+) -> Tensor:
     """From the step's crops (N, 2, H / 4, W / 4) of `teacher_labels`, and the average's mask logits, if any.
 
     A tagged class that the average finds in a crop switches to a blend of the two. Alone, the average would
@@ -61,13 +61,13 @@ def student_labels(
     maps = one_hot(taught[:, 1:], step.tags.shape[1]) * (taught[:, :1] / 255)
     unswitched = threshold(step, maps, method)
     if average_logits is None:
-        return PseudoLabels(unswitched, unswitched)
+        return unswitched
     own = log_shares(average_logits, step.tags, step.background)[:, 1:].exp()
     loss = balanced_kl(average_logits, unswitched, IGNORE)
     peaks = (own * step.valid).amax(dim=(2, 3))
     blend = torch.logit(torch.lerp(maps, own, method.average_weight), eps=1e-4)
     switched = switch(maps.contiguous(), blend, loss, step.tags, peaks)
-    return PseudoLabels(threshold(step, switched, method), unswitched)
+    return threshold(step, switched, method)
 
 
 @torch.no_grad()

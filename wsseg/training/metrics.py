@@ -13,21 +13,15 @@ from wsseg.method.schedule import Schedule
 from wsseg.nn import CPGSwitch
 from wsseg.ops import reduce_front_sum
 
-_STEPS_TO_SETTLE = 100  # a younger mask head has not collapsed, only not yet learnt
-# A class is judged by the mean share of an image that its masks cover, over the images that carry its tag.
-_COLLAPSED, _FLOODED = 0.001, 0.9
-_MOST_DRIFT = 3.0  # times the area of its seeds, either way
+_STEPS_TO_SETTLE = 100  # a younger mask head has not yet learnt
+_FLOODED = 0.75  # of an image, as the mean over those that carry the class's tag
 _IMAGES_TO_JUDGE = 20
 
 
-def sum_areas(masks: Tensor, seed_masks: Tensor, tags: Tensor, valid: Tensor) -> Tensor:
-    """Boolean masks (N, C, h, w) of the head and of its seeds or teacher, and tags (N, C) -> (3, C).
-
-    The rows are each class's images, and the shares of those that the two masks cover.
-    """
-    pixels = valid.sum(dim=(2, 3)).clamp(min=1)
-    areas = [tags * (planes & valid).sum(dim=(2, 3)) / pixels for planes in (masks, seed_masks)]
-    return reduce_front_sum(torch.stack([tags, *areas], dim=1))
+def sum_areas(masks: Tensor, tags: Tensor, valid: Tensor) -> Tensor:
+    """Boolean masks (N, C, h, w) and tags (N, C) -> (2, C): each class's images, and its shares of them."""
+    shares = (masks & valid).sum(dim=(2, 3)) / valid.sum(dim=(2, 3)).clamp(min=1)
+    return reduce_front_sum(torch.stack([tags, tags * shares], dim=1))
 
 
 class TrainMetrics:
@@ -35,8 +29,8 @@ class TrainMetrics:
         self._classes = classes
         self._sums: dict[str, Tensor] = {}
         self._loss_counts: Counter[str] = Counter()
-        self._unjudged = torch.zeros(3, len(classes))
-        self._warned: set[tuple[str, str]] = set()
+        self._unjudged = torch.zeros(2, len(classes))
+        self._warned: set[str] = set()
         self.latest: dict[str, float] = {}  # what was logged last
 
     def log_if_due(
@@ -54,7 +48,7 @@ class TrainMetrics:
         for name, value in (ended | self.latest).items():
             # On the CPU, because the progress bar reads its values at every step.
             module.log(name, torch.tensor(value), prog_bar=name == "loss")
-        # Without a background, a class may well fill its images, and no threshold sets its size.
+        # Without a background, a class may well fill its images.
         for line in self.warnings() if background else ():
             rank_zero_warn(line)
 
@@ -77,31 +71,24 @@ class TrainMetrics:
         if "areas" in sums:
             areas = sums["areas"].cpu()
             self._unjudged += areas * judge
-            for name, (images, area, _) in zip(self._classes, areas.T.tolist(), strict=True):
+            for name, (images, area) in zip(self._classes, areas.T.tolist(), strict=True):
                 if images:
                     metrics[f"area/{name}"] = area / images
         return metrics
 
     def warnings(self) -> list[str]:
-        """One line for each class whose masks have newly collapsed or flooded."""
+        """One line for each class whose masks have newly flooded its images."""
         lines = []
         for number, name in enumerate(self._classes):
-            images, area, seed_area = self._unjudged[:, number].tolist()
+            images, area = self._unjudged[:, number].tolist()
             if images < _IMAGES_TO_JUDGE:
                 continue
             self._unjudged[:, number] = 0
-            area, seed_area = area / images, seed_area / images
-            if area < max(_COLLAPSED, seed_area / _MOST_DRIFT):
-                fault, advice = "collapsed", "lower"
-            elif area > min(_FLOODED, max(seed_area * _MOST_DRIFT, seed_area + 0.2)):
-                fault, advice = "flooded", "raise"
-            else:
-                continue
-            if (name, fault) not in self._warned:
-                self._warned.add((name, fault))
+            if area / images > _FLOODED and name not in self._warned:
+                self._warned.add(name)
                 lines.append(
-                    f"The masks of {name!r} have {fault}: they cover {area:.1%} of its images, and its seeds "
-                    f"{seed_area:.1%}. Look at the pictures, and {advice} method.low and method.high."
+                    f"The masks of {name!r} have flooded: they cover {area / images:.0%} of its images. If "
+                    "that is too much, correct a few of them with wsseg-label, and train again."
                 )
         return lines
 

@@ -8,9 +8,7 @@ from torch import Tensor, nn
 
 from wsseg.method import Step
 from wsseg.method.losses import step_losses
-from wsseg.method.maps import IGNORE
 from wsseg.method.protocols import checked_loss
-from wsseg.method.pseudo_labels import PseudoLabels
 from wsseg.method.student import student_labels
 from wsseg.models import Network
 from wsseg.ops.devices import has_bfloat16
@@ -66,8 +64,8 @@ class TrainingPipeline:
         step = self._forward(inputs, view)
         if self._now >= parts.schedule.masks:
             with torch.no_grad():
-                labels, unswitched = self._pseudo_labels(step, inputs, view)
-                areas["areas"] = sum_areas(step.mask_logits > 0, unswitched > IGNORE, step.tags, step.valid)
+                labels = self._pseudo_labels(step, inputs, view)
+                areas["areas"] = sum_areas(step.mask_logits > 0, step.tags, step.valid)
             step = dataclasses.replace(step, pseudo_labels=labels)
         with_labels, is_student = self._now >= parts.schedule.labels, self._now >= parts.schedule.teach
         losses = step_losses(step, parts.method, with_labels, is_student)
@@ -105,7 +103,7 @@ class TrainingPipeline:
             logits = self._segment(features, view.images, self.preparer.dropout(inputs))
         return dataclasses.replace(step, mask_logits=_planes(logits))
 
-    def _pseudo_labels(self, step: Step, inputs: Batch, view: View) -> PseudoLabels:
+    def _pseudo_labels(self, step: Step, inputs: Batch, view: View) -> Tensor:
         parts, schedule, own = self._parts, self._parts.schedule, None
         if self._now >= schedule.teach:
             if self._now >= schedule.average:
