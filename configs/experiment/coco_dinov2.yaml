@@ -1,5 +1,5 @@
 # @package _global_
-# NOT YET RUN. voc_dinov2's method on COCO 2017. Its tokens do not fit on a GPU, so it trains in blocks.
+# voc_dinov2's method on COCO 2017. Its tokens do not fit on a GPU, so it trains in blocks.
 defaults:
   - override /data: coco
   - override /model: dinov2_base

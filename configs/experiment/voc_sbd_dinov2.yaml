@@ -1,5 +1,5 @@
 # @package _global_
-# NOT YET RUN. voc_dinov2 on the 10,582 photos of VOC 2012 with SBD, for as many epochs.
+# voc_dinov2 on the 10,582 photos of VOC 2012 with SBD, for as many epochs.
 defaults:
   - override /data: voc
   - override /model: dinov2_base

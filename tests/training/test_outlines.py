@@ -157,7 +157,7 @@ def test_the_users_mask_and_clicks_have_the_last_word(stand_in):
     [
         ({}, {"boxes"}, "sam", 0.667),
         ({}, {"points"}, "sam", 0.667),
-        ({}, {"masks"}, "none", 0.6),
+        ({}, {"masks"}, "none", 0.667),
         ({}, set(), "none", None),
         ({"method": {"outline": "none"}}, {"boxes"}, "none", None),
         ({"method": {"name": "dinov2"}}, {"boxes"}, "none", None),
