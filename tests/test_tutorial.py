@@ -81,7 +81,7 @@ def label_and_train(arguments):
                 tab.press("Enter")
                 until(lambda name=name: tab.name != name or "Accept again" in page.inner_text("#hint"))
                 tab.go_on("Enter") if tab.name == name else tab.ready()
-            assert page.inner_text("#counts") == "4 masks to train on · 2 for scoring"
+            until(lambda: page.inner_text("#counts") == "4 masks to train on · 2 for scoring")
             page.click("#train")
             page.click("text=See the results")
             page.wait_for_selector("#scores tbody tr:first-child td:nth-child(3) b")
