@@ -1,8 +1,6 @@
 """From a `data` config to its data set."""
 
-import gc
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +13,7 @@ from wsseg.data.labels import UserLabels
 from wsseg.data.layouts import open_folder
 from wsseg.data.pixels import PixelFormat
 from wsseg.data.run_split import RunSplit
+from wsseg.workers import without_garbage_collection
 
 
 def open_dataset(
@@ -34,7 +33,8 @@ def open_dataset(
     """
     data = data_settings(settings)
     labels = UserLabels(data, may_be_gone=pixels is not None)
-    with _without_garbage_collection():
+    # Readers make many small objects, which set off passes over all of torch's that find nothing.
+    with without_garbage_collection():
         match data:
             case FolderData():
                 photo_set = open_folder(data, labels, split)
@@ -44,7 +44,7 @@ def open_dataset(
                 photo_set = open_coco(data, split.classes if split else ())
             case ShapesData():
                 photo_set = open_shapes(data)
-    photo_set.read_split = _without_garbage_collection()(labels.added_to(photo_set))
+    photo_set.read_split = without_garbage_collection()(labels.added_to(photo_set))
     photo_set.tile = data.tile or None
     if data.background != "auto" or (split and split.sides is None):  # Formats 1 and 2 never inferred it.
         photo_set.given_background = data.background is not False
@@ -53,15 +53,3 @@ def open_dataset(
         given = photo_set.given_pixels.with_keys(data.range, data.bands)
         photo_set.given_pixels = replace(given, tiff_alpha=given.tiff_alpha or data.tiff_alpha)
     return photo_set
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Readers make many small objects, which set off passes over all of torch's that find nothing."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()

@@ -16,7 +16,7 @@ from wsseg.files import write_atomically
 from wsseg.inference.predictor import Predictor
 from wsseg.inference.views import resize_photo, shape_of, working_shape
 from wsseg.progress import Progress, progress
-from wsseg.workers import CAN_FORK, Workers, available_cores
+from wsseg.workers import CAN_FORK, Workers, available_cores, without_garbage_collection
 
 NOT_IN_GRAPH: dict[str, Any] = {"tile": 0, "sharpen": "none"}  # settings, as they are off
 
@@ -51,11 +51,9 @@ def export_onnx(
     require_onnx()
     import onnxruntime
 
-    from wsseg.export.tracing import uncollected
-
     predictor = predictor.with_settings(**NOT_IN_GRAPH)
     samples = [_reduced(image, predictor.settings.size) for image in images]
-    with Progress("Tracing the model"), uncollected():
+    with Progress("Tracing the model"), without_garbage_collection():
         content = _traced(predictor, precision, samples[::2])
     with Progress("Checking the graph in onnxruntime"):
         options = onnxruntime.SessionOptions()

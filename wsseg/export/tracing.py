@@ -4,12 +4,10 @@ Tracing is slow, so what repeats is traced once: the network, which runs at each
 block. Stand-ins hold their places in the graph around them, and are then replaced by their nodes.
 """
 
-import contextlib
 import copy
-import gc
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -25,6 +23,7 @@ from wsseg.inference.pipeline import Pipeline
 from wsseg.inference.predictor import Predictor
 from wsseg.models import Network
 from wsseg.nn import revert_batchnorm
+from wsseg.workers import without_garbage_collection
 
 _OPSET = 18
 _IR_VERSION = 8  # the oldest that holds this opset, for the sake of older runtimes
@@ -112,7 +111,8 @@ def trace(module: nn.Module, example: Tensor, free: Sequence[int], **options: An
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with uncollected(), warnings.catch_warnings(action="ignore"):
+        # A trace makes millions of objects, and little garbage.
+        with without_garbage_collection(), warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
                 module.eval(),
                 (example,),
@@ -128,18 +128,6 @@ def trace(module: nn.Module, example: Tensor, free: Sequence[int], **options: An
     assert program is not None
     onnxscript.optimizer.inline(program.model)
     return program.model
-
-
-@contextlib.contextmanager
-def uncollected() -> Iterator[None]:
-    """Tracing makes millions of objects, and little garbage."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _folded(model: ir.Model) -> ir.Model:
