@@ -1,3 +1,4 @@
+import gc
 import io
 import math
 
@@ -85,6 +86,8 @@ def run_rank(rank, rendezvous):
     switch.load_state_dict(saved[0])
     model(1).backward()
     assert figures(switch) == times(5)
+    del model  # It holds the group, whose threads would abort the process if they ran on into its exit.
+    gc.collect()
     dist.destroy_process_group()
 
 
