@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from wsseg.ops.join import joined
+from wsseg.ops.join import convolve_joined, joined
 
 
 def maps_on(device, dtype, channels, size):
@@ -37,3 +37,13 @@ def test_it_has_a_second_derivative(device, channels):
     [grad] = torch.autograd.grad(joined(coarse, fine).square().sum(), coarse, create_graph=True)
     [second] = torch.autograd.grad(grad.sum(), coarse)
     torch.testing.assert_close(second, torch.full_like(second, 2 * 4))  # each place feeds four pixels' worth
+
+
+@pytest.mark.parametrize(("small", "large"), [((4, 4), (14, 14)), ((5, 7), (18, 25)), ((1, 9), (3, 4))])
+def test_convolving_before_resizing_gives_the_same_values_and_gradients(small, large):
+    torch.manual_seed(0)
+    layer = torch.nn.Conv2d(5 + 2, 6, 3, padding=1).double()
+    inputs = maps_on("cpu", torch.double, 5, small), maps_on("cpu", torch.double, 2, large)
+    outputs = convolve_joined(layer, *inputs), layer(joined(*inputs))
+    grad, sources = torch.randn_like(outputs[0]), [*inputs, *layer.parameters()]
+    torch.testing.assert_close(*((out, *torch.autograd.grad(out, sources, grad)) for out in outputs))

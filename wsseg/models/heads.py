@@ -1,5 +1,7 @@
 """The tag head, which finds where a class is, and the mask head, which finds its outline."""
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,7 +9,7 @@ from torch import Tensor, nn
 from wsseg.models.features import MASK_STRIDE, Features
 from wsseg.nn import InPlaceABN
 from wsseg.ops import reduce_back_mean
-from wsseg.ops.join import joined
+from wsseg.ops.join import convolve_joined
 
 BACKGROUND_LOGIT = 1.0
 
@@ -95,7 +97,9 @@ class MaskHead(nn.Module):
         if features.detail is None:
             # Patches need not be a multiple of 4 wide, and the masks must cover the whole image.
             sides = [(side + MASK_STRIDE - 1) // MASK_STRIDE * MASK_STRIDE for side in images.shape[2:]]
-            detail = self.detail(F.interpolate(images, sides, mode="bilinear"))
+            if torch.compiler.is_exporting() or sides != list(images.shape[2:]):
+                images = F.interpolate(images, sides, mode="bilinear")
+            detail = self.detail(images)
         else:
             detail = self.detail(features.detail)
         context = features.deep
@@ -103,7 +107,8 @@ class MaskHead(nn.Module):
             context = self.balance(torch.cat([features.layers, context], dim=1))
         if gains is not None:
             context = context * gains[:, :, None, None].to(context.dtype)
-        return self.classifier(self.join(joined(self.context(context), detail)))
+        joined = convolve_joined(cast(nn.Conv2d, self.join[0]), self.context(context), detail)
+        return self.classifier(self.join[1:](joined))
 
 
 def _layer(

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from wsseg.ops.kernels.backend import launch, needs_dispatcher, uses_kernels
 from wsseg.ops.kernels.layouts import channels_last, is_channels_last
@@ -22,6 +22,28 @@ def joined(coarse: Tensor, fine: Tensor) -> Tensor:
     with torch.autocast(coarse.device.type, enabled=False):  # autocast would widen this to float32
         coarse = F.interpolate(coarse, fine.shape[2:], mode="bilinear")
     return torch.cat([coarse, fine], dim=1)
+
+
+def convolve_joined(layer: nn.Conv2d, coarse: Tensor, fine: Tensor) -> Tensor:
+    """`layer(joined(coarse, fine))`, for a 3x3 convolution with a padding of 1.
+
+    Training on a CPU is bound by arithmetic. Resizing is linear, so there each of the nine taps is applied to
+    the coarse maps first, and the results are resized and shifted, in a quarter of the products.
+    """
+    if not (coarse.is_cpu and layer.training) or needs_dispatcher(coarse):
+        return layer(joined(coarse, fine))
+    on_coarse, on_fine = layer.weight.split([coarse.shape[1], fine.shape[1]], dim=1)
+    down, across = (_resizing_by_tap(coarse.shape[dim], fine.shape[dim]).to(coarse.dtype) for dim in (2, 3))
+    taps = torch.einsum("nahw,oayx->nhywxo", coarse, on_coarse)
+    rows = down @ taps.flatten(3).flatten(1, 2)  # (N, H, w * 3 * outputs)
+    resized = across @ rows.unflatten(2, (-1, layer.out_channels))  # (N, H, W, outputs)
+    return F.conv2d(fine, on_fine, layer.bias, padding=1).add_(resized.permute(0, 3, 1, 2))
+
+
+def _resizing_by_tap(length: int, resized: int) -> Tensor:
+    """(resized, length * 3): each value's weight before, at and after each resized place."""
+    weights = F.interpolate(torch.eye(length, dtype=torch.float64)[None], resized, mode="linear")[0]
+    return F.pad(weights, (1, 1)).unfold(1, 3, 1).transpose(0, 1).flatten(1)
 
 
 def _suits_kernels(coarse: Tensor, fine: Tensor) -> bool:
