@@ -17,7 +17,7 @@ def descend(
     weights: list[Tensor], losses: Iterable[Tensor], steps: int, lr: float, weight_decay: float = 0.0
 ) -> None:
     """A step of AdamW for each of the `steps` losses, with a short warm-up and then a decay to 0."""
-    optimizer = torch.optim.AdamW(weights, weight_decay=weight_decay, fused=weights[0].is_cuda)
+    optimizer = torch.optim.AdamW(weights, weight_decay=weight_decay, fused=True)
     with torch.enable_grad():
         for step, loss in enumerate(losses):
             optimizer.param_groups[0]["lr"] = (

@@ -62,7 +62,7 @@ class FeatureCache:
             rows = self._rows[batch["index"]]
             if name in self._mirrored and "mirrored" in batch:
                 rows = rows + len(self._tables[name]) // 2 * batch["mirrored"]
-            return self._tables[name][rows]
+            return self._tables[name].index_select(0, rows)
         if name in self._makers:
             return self._makers[name](batch)
         assert self._loader is not None  # The filling was given up, and this is the last step.

@@ -22,14 +22,14 @@ from wsseg.models.heads import BACKGROUND_LOGIT, against_background, top_k_logit
 
 
 class Linear(NamedTuple):
-    weight: Tensor  # (D, C)
+    weight: Tensor  # (C, D). Transposed, a CPU takes eight times as long over so few classes.
     bias: Tensor
     gain: float  # on the weight
     centred: bool
 
     def __call__(self, tokens: Tensor) -> Tensor:
         """(N, h, w, D) -> float32 logits (N, C, h, w)."""
-        logits = (tokens @ (self.gain * self.weight).to(tokens.dtype)).float()
+        logits = F.linear(tokens, (self.gain * self.weight).to(tokens.dtype)).float()
         if self.centred:
             logits = logits - logits.mean(dim=(1, 2), keepdim=True)
         return (logits + self.bias).permute(0, 3, 1, 2)
@@ -65,7 +65,7 @@ class Probe(Settings):
     def fit(self, tokens: Tensor, tags: Tensor, labels: Labels | None, generator: torch.Generator) -> Linear:
         """`labels` are those of the first images."""
         outputs = 2 * tags.shape[1]  # of the narrow start, and then of the broad one
-        weight = tags.new_zeros(tokens.shape[3], outputs, requires_grad=True)
+        weight = tags.new_zeros(outputs, tokens.shape[3], requires_grad=True)
         both = Linear(weight, tags.new_zeros(outputs, requires_grad=True), self.gain(tokens), self.centred)
         steps = max(self.steps, self.epochs * len(tags) // self.batch_size)
         known = tags[:0] if labels is None else labels.on_tokens((tokens.shape[1], tokens.shape[2]))
@@ -77,7 +77,7 @@ class Probe(Settings):
         def losses() -> Iterable[Tensor]:
             for step, (rows, few) in enumerate(zip(batches, labelled, strict=True)):
                 percent = round(100 * (self.top_percent / 100) ** min(1, step / (self.narrowing * steps)))
-                narrow, broad = both(tokens[rows]).chunk(2, dim=1)
+                narrow, broad = both(tokens.index_select(0, rows)).chunk(2, dim=1)
                 # From here on, the two starts are two halves of a batch.
                 pooled = torch.cat([self.pool(narrow, self.top_percent), self.pool(broad, percent)])
                 wanted = tags[rows].repeat(2, 1)
@@ -112,7 +112,7 @@ class Probe(Settings):
                 loss += F.binary_cross_entropy_with_logits(pooled, wanted, reduction="none").sum(dim=0)
         takes_broad = losses[1] < self.broad_below * losses[0]
         outputs = torch.arange(tags.shape[1], device=tags.device) + tags.shape[1] * takes_broad
-        return both._replace(weight=both.weight[:, outputs], bias=both.bias[outputs])
+        return both._replace(weight=both.weight[outputs], bias=both.bias[outputs])
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,8 @@ class Selection(Settings):
         bias = torch.full((masks.shape[2],), -3.0, device=masks.device, requires_grad=True)
 
         def logits(some: Tensor) -> Tensor:
-            return F.linear(tokens[rows[some]].flatten(1, 2), weight.to(tokens.dtype), bias.to(tokens.dtype))
+            chosen = tokens.index_select(0, rows[some]).flatten(1, 2)
+            return F.linear(chosen, weight.to(tokens.dtype), bias.to(tokens.dtype))
 
         def losses() -> Iterable[Tensor]:
             for some in learnt[draw_batches(len(learnt), self.steps, _IMAGES_AT_ONCE, generator)]:
