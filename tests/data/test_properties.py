@@ -15,8 +15,8 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from tests.data.files import ROUNDS, add_photos, damaged, open_folder, tags_by_photo
 from tests.datasets import run_lengths, write_coco, write_folder, write_voc
 from wsseg.data import check_dataset, mask_names, open_dataset, read_mask, read_photo, write_mask
-from wsseg.data.drawings import _expand_counts
 from wsseg.data.files import fold
+from wsseg.data.masks.drawings import _expand_counts
 
 PHOTOS = ["a.jpg", "b c.JPG", "é,ü;.jpg", 'say "x".jpg', "x/1.jpg", "y/1.jpg"]
 CLASSES = ["dog", "hot dog", "Na", "None", "007", "=1+1", "<b>", "猫", '12" pizza', "it's"]

@@ -21,8 +21,8 @@ from wsseg.data.images import (
     read_photo,
     read_quietly,
 )
+from wsseg.data.images.pixels import PixelFormat
 from wsseg.data.limits import MAX_CLASSES
-from wsseg.data.mask_files import MaskFile, read_mask, with_white_unless_numbered
 from wsseg.data.masks import (
     IGNORED,
     PALETTE,
@@ -32,8 +32,8 @@ from wsseg.data.masks import (
     write_mask,
     write_prediction,
 )
-from wsseg.data.pairing import masks_among
-from wsseg.data.pixels import PixelFormat
+from wsseg.data.masks.files import MaskFile, read_mask, with_white_unless_numbered
+from wsseg.data.masks.pairing import masks_among
 from wsseg.data.readers import open_dataset
 from wsseg.data.records import Box, FileRecord, Labels, Point, Record, Split
 from wsseg.data.run_split import RunSplit

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from wsseg.data.decoders import open_image
 from wsseg.data.faults import Faults, summary, unless_faulty
 from wsseg.data.files import spread, stem_of, walk
 from wsseg.data.images import read_bands
+from wsseg.data.images.decoders import open_image
+from wsseg.data.images.pixels import PixelFormat
 from wsseg.data.masks import IGNORED, classes_in
-from wsseg.data.pixels import PixelFormat
 from wsseg.data.records import FileRecord, Record, Split
 from wsseg.data.run_split import SIDES, short_hash
 from wsseg.files import write_atomically

@@ -18,10 +18,10 @@ from wsseg.data.formats.coordinates import judge_units
 from wsseg.data.formats.exports import read_export
 from wsseg.data.images import IMAGE_SUFFIXES
 from wsseg.data.labels_folder import MARKER, SPLIT, LabelsFolder
-from wsseg.data.mask_files import MaskFile, with_white_unless_numbered
 from wsseg.data.masks import require_fit
+from wsseg.data.masks.files import MaskFile, with_white_unless_numbered
+from wsseg.data.masks.pairing import join_parts, owners_of_mask
 from wsseg.data.names import FileIndex
-from wsseg.data.pairing import join_parts, owners_of_mask
 from wsseg.data.records import LabelSource, MaskSource, Record, Split
 
 KINDS = ("masks", "boxes", "points")

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from wsseg.data.decoders import open_image
-from wsseg.data.drawings import Drawing
 from wsseg.data.faults import Faults
 from wsseg.data.files import sample_digest
 from wsseg.data.images import as_tensor, photo_size, read_bands
-from wsseg.data.mask_files import MaskFile
+from wsseg.data.images.decoders import open_image
+from wsseg.data.images.pixels import PixelFormat
 from wsseg.data.masks import IGNORED, require_fit
-from wsseg.data.pixels import PixelFormat
+from wsseg.data.masks.drawings import Drawing
+from wsseg.data.masks.files import MaskFile
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -9,7 +9,7 @@ from posixpath import dirname
 
 from wsseg.data.faults import Faults
 from wsseg.data.files import fold, grouped, stem_of
-from wsseg.data.mask_files import MaskFile
+from wsseg.data.masks.files import MaskFile
 from wsseg.data.names import ROBOFLOW_UPLOAD
 from wsseg.data.records import Boxes, MaskSource
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from wsseg.data.check.report import Report
 from wsseg.data.dataset import PhotoSet
-from wsseg.data.decoders import Header
 from wsseg.data.faults import Faults, printable, some_of, unless_faulty
 from wsseg.data.files import find_copies, spread
 from wsseg.data.images import ANOTHER_RANGE, left_out, read_bands, verify_image
+from wsseg.data.images.decoders import Header
+from wsseg.data.images.pixels import sample_of
 from wsseg.data.masks import BEFORE_ROTATION, distinct_values, is_prediction, require_fit
-from wsseg.data.pixels import sample_of
 from wsseg.data.records import FileRecord, Record
 from wsseg.progress import Progress
 from wsseg.workers import map_ahead

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from wsseg.data.check.files import Finding
 from wsseg.data.check.report import Report
 from wsseg.data.faults import some_of
-from wsseg.data.mask_files import RENUMBERED
 from wsseg.data.masks import BEFORE_ROTATION, IGNORED, classes_in, require_fit
+from wsseg.data.masks.files import RENUMBERED
 from wsseg.data.records import LabelSource, Record
 from wsseg.progress import progress
 

@@ -1,1 +1,4 @@
-"""One reader for each labelling tool's files, whether they are a data set or labels to learn from."""
+"""One module for each way in which users keep their data: as a data set, as labels to learn from, or both.
+
+`folder` picks the layout of `data=folder`, and `exports` the tool that wrote a file of labels.
+"""

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wsseg.data.drawings import Outlines, encoded, extent_of
 from wsseg.data.masks import IGNORED
+from wsseg.data.masks.drawings import Outlines, encoded, extent_of
 from wsseg.data.records import Box, MaskSource, Point
 
+DOCUMENTS = (".json", ".geojson", ".xml")
 _FARTHEST = 10**7
 
 

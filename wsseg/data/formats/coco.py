@@ -7,15 +7,19 @@ from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from posixpath import dirname, join
 from typing import Any
 
 from wsseg.config.data import CocoData
-from wsseg.data.classes import ClassList, negative_keys
+from wsseg.data.classes import ClassList, class_key, negative_keys
 from wsseg.data.dataset import PhotoSet, name_unlisted
 from wsseg.data.faults import Faults, parsing
 from wsseg.data.files import existing_folder, parse_json, read_file, sample_digest
 from wsseg.data.formats.annotation import Annotation, Shape
+from wsseg.data.formats.source import Layout, Source
+from wsseg.data.names import FileIndex
 from wsseg.data.records import Boxes, FileRecord, MaskSource, Split
+from wsseg.data.splits import Entry
 
 Item = dict[str, Any]
 
@@ -111,6 +115,26 @@ def _pack_outline(entry: Item) -> Item:
 def _id(value: object) -> str:
     """Exporters write the id 7 as 7, 7.0 or "7"."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def read_coco(source: Source) -> Layout | None:
+    """Roboflow puts an `_annotations.coco.json` in each split's folder. `data.format` allows any name."""
+    names = source.ending(".json" if source.settings.format == "coco" else ".coco.json")
+    if not (files := {name: CocoFile(source.take(name)) for name in names}):
+        return None
+    known = source.run.classes if source.run else ()
+    listed = {class_key(one): one for file in files.values() for one in file.class_names(known)}
+    classes = source.classes(listed.values(), names[0], in_order=True)
+    images, entries = FileIndex(source.root, source.images), {}
+    for name, file in files.items():
+        for written, annotation in file.annotations(classes, source.faults).items():
+            if len(found := images.find(join(dirname(name), written)) or images.find(written)) != 1:
+                source.faults.errors.append(f"{name}: {images.why_not(written, found)}")
+            else:
+                mask, boxes = file.truth(annotation)
+                entries[found[0]] = Entry(annotation.tags(), mask=mask, boxes=boxes)
+    tags = f"the objects in {', '.join(names)}"
+    return Layout(classes, entries, tags, "List them in the COCO file", "in the order of their ids")
 
 
 def open_coco(settings: CocoData, known: Collection[str] = ()) -> PhotoSet:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from wsseg.data.classes import ClassList
 from wsseg.data.faults import Faults, parsing
 from wsseg.data.formats.annotation import Annotation
-from wsseg.data.sheets import IMAGE_HEADINGS, Sheet
+from wsseg.data.tables import IMAGE_HEADINGS, Sheet
 
 _CLASS = ("class", "label", "tag", "classname", "category", "classes", "labels", "tags")
 _BOX = [("x0", "xmin", "left"), ("y0", "ymin", "top"), ("x1", "xmax", "right"), ("y1", "ymax", "bottom")]

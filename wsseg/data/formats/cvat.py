@@ -11,8 +11,8 @@ from wsseg.data.faults import Faults, parsing
 from wsseg.data.files import Bundle
 from wsseg.data.formats.annotation import Annotation, ellipse, rotated
 from wsseg.data.limits import require_pixels
-from wsseg.data.mask_files import Legend
 from wsseg.data.masks import MASK_SUFFIXES, PALETTE
+from wsseg.data.masks.files import Legend
 
 LABEL_MAP = "labelmap.txt"
 # name:red,green,blue:parts:actions, where the colour may be left out

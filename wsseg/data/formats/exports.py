@@ -9,7 +9,7 @@ from posixpath import splitext
 from wsseg.data.classes import ClassList
 from wsseg.data.faults import Faults, parsing
 from wsseg.data.files import Bundle, first_found, parse_json, parse_xml
-from wsseg.data.formats.annotation import Annotation, Shape
+from wsseg.data.formats.annotation import DOCUMENTS, Annotation, Shape
 from wsseg.data.formats.coco import CocoFile
 from wsseg.data.formats.coordinates import headings_for, read_coordinates
 from wsseg.data.formats.cvat import LABEL_MAP, class_masks, read_cvat_xml, read_label_map
@@ -18,11 +18,10 @@ from wsseg.data.formats.labelme import read_labelme
 from wsseg.data.formats.qupath import features_in, read_geojson
 from wsseg.data.formats.voc import read_voc_xml
 from wsseg.data.formats.yolo import find_yolo_names, label_files, read_yolo_file
-from wsseg.data.mask_files import Legend, MaskFile
 from wsseg.data.masks import IGNORED, MASK_SUFFIXES, PALETTE
-from wsseg.data.sheets import Sheet, open_sheet, sheet_of
+from wsseg.data.masks.files import Legend, MaskFile
+from wsseg.data.tables import Sheet, open_sheet, sheet_of
 
-DOCUMENTS = (".json", ".geojson", ".xml")
 _PREDICTIONS = "predictions.json"
 _CLASS_LISTS = (".yaml", ".yml", ".names", "classes.txt", LABEL_MAP)  # Each stands for its export.
 _LABELS_FOLDER = re.compile(r"(?:^|/)labels/", re.IGNORECASE)

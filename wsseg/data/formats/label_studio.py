@@ -10,7 +10,7 @@ from wsseg.data.classes import ClassList
 from wsseg.data.faults import Faults, parsing
 from wsseg.data.formats.annotation import Annotation, as_points, ellipse, rotated
 from wsseg.data.limits import require_pixels
-from wsseg.data.sheets import IMAGE_HEADINGS, Sheet
+from wsseg.data.tables import IMAGE_HEADINGS, Sheet
 
 
 def is_label_studio(sheet: Sheet) -> bool:

@@ -9,10 +9,10 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from wsseg.data.classes import ClassList
-from wsseg.data.decoders import open_image
-from wsseg.data.drawings import Drawing
 from wsseg.data.faults import parsing
 from wsseg.data.formats.annotation import Annotation, Shape, as_points, ellipse, extent_round
+from wsseg.data.images.decoders import open_image
+from wsseg.data.masks.drawings import Drawing
 
 # The fewest points of each kind of shape. X-AnyLabeling writes `rotation`.
 _KINDS = {"polygon": 3, "oriented_rectangle": 4, "rotation": 4, "rectangle": 2, "circle": 2, "mask": 2}

@@ -1,21 +1,32 @@
 """YOLO's files: a YAML that names the classes, and a text file of boxes or polygons for each image."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from posixpath import dirname, join, normpath
 from typing import Any, NamedTuple
 
 import numpy as np
 import yaml
 
-from wsseg.data.classes import ClassList
-from wsseg.data.drawings import Drawing
+from wsseg.data.classes import ClassList, is_object_name
 from wsseg.data.faults import parsing
-from wsseg.data.files import Bundle
+from wsseg.data.files import Bundle, first_found, stem_of, texts
 from wsseg.data.formats.annotation import Annotation, Shape, extent_round
+from wsseg.data.formats.source import Layout, Source
+from wsseg.data.images import photo_size
+from wsseg.data.masks.drawings import Drawing
+from wsseg.data.names import SPLIT_NAMES, endings_of, own_folders, split_of, splits_by_folder
+from wsseg.data.records import Box
+from wsseg.data.splits import Entry
 
 _NAME_LISTS = ("obj.names", "classes.names", "_darknet.labels", "classes.txt")
 _NAMES_KEY = re.compile(rb"\bnames[\"']?\s*:")
 _NOT_LABELS = re.compile(r"(.*/)?(classes|train|val|valid|validation|test|readme.*|license)\.txt", re.I)
+_YOLO_LINE = re.compile(rb"(\xef\xbb\xbf)?\s*\d+(\.0*)?[ \t]+-?[\d.]+")
+_PROBED = 50
 _ROUNDING = 0.05  # of a pixel: a corner written to a few digits must not fall into the pixel before
 _MARGIN = 0.1  # Tools let a shape reach a little over the image's edge.
 
@@ -91,3 +102,63 @@ def read_yolo_file(bundle: Bundle, file: str, names: YoloNames, classes: ClassLi
     polygons = [(value, pairs.tobytes()) for value, pairs in objects if len(pairs) > 2]
     annotation.mask = YoloMask(annotation.path, tuple(polygons))
     return annotation
+
+
+def read_yolo(source: Source) -> Layout | None:
+    by_key = {_key(name): name for name in label_files(source)}
+    files = {name: by_key[_key(name)] for name in source.images if _key(name) in by_key} if by_key else {}
+    if not files or (names := find_yolo_names(source)) is None:
+        return None
+    # Beside a mere classes.txt, the text files may be captions.
+    sample = map(source.read, list(files.values())[:_PROBED])
+    if not (names.settings or any(map(_YOLO_LINE.match, sample))):
+        return None
+    listed = filter(is_object_name, names.names.values())
+    classes = source.classes(listed, source.take(names.file), in_order=True)
+    annotations = {}
+    for image, file in files.items():
+        with source.faults.collecting():
+            annotations[image] = read_yolo_file(source, file, names, classes)
+    has_polygons = any("masks" in annotation.kinds() for annotation in annotations.values())
+
+    # An image with no file shows no object, unless its whole split, or else its folder, has none.
+    splits, entries = _yolo_splits(source, names), {}
+    parts = {name: min(splits[name]) if splits else dirname(name) for name in splits or source.images}
+    labelled = {parts[name] for name in files if name in parts}
+    for name in (name for name in parts if parts[name] in labelled):
+        path = source.root / name
+        own = annotations.get(name) or Annotation(path, mask=YoloMask(path))
+        mask = own.mask_to_learn() if has_polygons else None
+        boxes = partial(_in_pixels, own, path) if own.shapes else ()
+        entries[name] = Entry(own.tags(), mask=mask, boxes=boxes)
+    if any("train" not in splits[name] for name in entries if splits):  # Train may be given as val too.
+        for name, entry in entries.items():
+            entry.splits = splits[name]
+    tags = f"YOLO's {'polygons' if has_polygons else 'boxes'}, of which an image with no label file has none"
+    cure = f"Put them in a split of {names.file}, and give them label files"
+    return Layout(classes, entries, tags, cure, f"in the order of {names.file}")
+
+
+def _key(name: str) -> tuple[str, ...]:
+    return *own_folders(dirname(name)), stem_of(name)
+
+
+def _in_pixels(annotation: Annotation, image: Path) -> tuple[Box, ...]:
+    return annotation.in_pixels(*photo_size(image)).boxes()
+
+
+def _yolo_splits(source: Source, names: YoloNames) -> dict[str, set[str]]:
+    """By the YAML's folders and lists, which may be another machine's; or else by the folders' names."""
+    given = {SPLIT_NAMES[key]: value for key, value in names.settings.items() if key in SPLIT_NAMES and value}
+    lists = {split_of(name[:-4]): name for name in source.ending(".txt") if "/" not in name}
+    lists.pop("", None)
+    splits: dict[str, set[str]] = defaultdict(set)
+    for split, places in (given or lists).items():
+        for place in texts(places):
+            paths = [join(dirname(names.file), end) for end in endings_of(normpath(place.replace("\\", "/")))]
+            for name in first_found(source.images_in(path) for path in paths) or ():
+                splits[name].add(split)
+    if any("train" in own for own in splits.values()):
+        return dict(splits)
+    by_folder = splits_by_folder(source.images)
+    return {name: {by_folder.get(name, "train")} for name in source.images if by_folder}

@@ -8,19 +8,19 @@ from pathlib import Path
 from posixpath import dirname, join
 
 from wsseg.data.classes import class_key, words_of
-from wsseg.data.columns import PLAINLY_UNUSED, split_in
-from wsseg.data.drawings import EncodedPixels, Outlines
 from wsseg.data.faults import parsing, some_of
 from wsseg.data.files import first_found, given_path, texts
 from wsseg.data.formats.annotation import Annotation
-from wsseg.data.layouts.from_labels import read_roboflow_masks
-from wsseg.data.layouts.source import Layout, Source
-from wsseg.data.mask_files import MaskFile
+from wsseg.data.formats.masks import read_roboflow_masks
+from wsseg.data.formats.source import Layout, Source
+from wsseg.data.masks.drawings import EncodedPixels, Outlines
+from wsseg.data.masks.files import MaskFile
 from wsseg.data.names import FileIndex, split_of
 from wsseg.data.records import Boxes
-from wsseg.data.sheets import heading
 from wsseg.data.splits import Entry
-from wsseg.data.tables import Table, split_tags
+from wsseg.data.tables import heading
+from wsseg.data.tables.columns import PLAINLY_UNUSED, split_in
+from wsseg.data.tables.tags import Table, split_tags
 
 _Labels = Mapping[str, int | None]
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from PIL import Image
 
-from wsseg.data.decoders import DICOM_SUFFIXES, Header, PillowDecoder, Raster, open_image
 from wsseg.data.faults import parsing, unless_faulty
 from wsseg.data.files import walk
+from wsseg.data.images.decoders import DICOM_SUFFIXES, Header, PillowDecoder, Raster, open_image
+from wsseg.data.images.pixels import PixelFormat, sample_of
 from wsseg.data.limits import require_pixels
 from wsseg.data.masks import distinct_values
-from wsseg.data.pixels import PixelFormat, sample_of
 
 if TYPE_CHECKING:
     from torch import Tensor

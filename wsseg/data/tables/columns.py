@@ -11,7 +11,7 @@ from wsseg.data.faults import some_of
 from wsseg.data.files import texts
 from wsseg.data.masks import MASK_SUFFIXES
 from wsseg.data.names import SPLIT_NAMES
-from wsseg.data.sheets import Sheet, heading
+from wsseg.data.tables import Sheet, heading
 
 UNCERTAIN = -1
 _YES, _NO = ("true", "yes", "y", "x", "✓", "✔"), ("false", "no", "n")

@@ -14,13 +14,13 @@ from wsseg.config.data import FolderData
 from wsseg.data.classes import ClassList, class_key, in_natural_order, negative_keys
 from wsseg.data.faults import Faults, summary
 from wsseg.data.files import Bundle, fold, given_path, read_lines, texts
+from wsseg.data.formats.annotation import DOCUMENTS
 from wsseg.data.formats.cvat import LABEL_MAP, class_masks, read_label_map
-from wsseg.data.formats.exports import DOCUMENTS
 from wsseg.data.images import IMAGE_SUFFIXES, is_photo
 from wsseg.data.labels_folder import MARKER
-from wsseg.data.mask_files import Legend
+from wsseg.data.masks.files import Legend
+from wsseg.data.masks.pairing import doubtful_masks, find_masks, owners_of_mask
 from wsseg.data.names import FileIndex, holds_results
-from wsseg.data.pairing import doubtful_masks, find_masks, owners_of_mask
 from wsseg.data.run_split import RunSplit
 from wsseg.data.splits import Entry
 from wsseg.files import RECORD
@@ -129,6 +129,16 @@ class Source(Bundle):
     def lines(self, name: str) -> dict[int, str]:
         self.unread.discard(name)
         return super().lines(name)
+
+    def images_in(self, path: str) -> list[str]:
+        """The images in a folder, or those that a text file lists."""
+        if not (path.endswith(".txt") and path in self.names):
+            return [name for name in self.images if name.startswith(f"{path}/")]
+        images = FileIndex(self.root, self.images)
+        found = {line: images.owners(line) for line in self.lines(path).values()}
+        if lost := [line for line in found if len(found[line]) != 1]:
+            self.faults.errors.append(f"{self.root / path} has names that fit no one image: {summary(lost)}.")
+        return [names[0] for names in found.values() if names]
 
     def shown(self, path: Path) -> str:
         return (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()

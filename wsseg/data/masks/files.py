@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from wsseg.data.classes import ClassList
-from wsseg.data.decoders import Raster, open_image
 from wsseg.data.faults import parsing, unless_faulty
 from wsseg.data.files import read_file, sample_digest, spread
 from wsseg.data.images import as_tensor
+from wsseg.data.images.decoders import Raster, open_image
 from wsseg.data.limits import MAX_CLASSES
 from wsseg.data.masks import IGNORED, PALETTE, classes_in, distinct_values, require_fit
 

@@ -12,7 +12,7 @@ from wsseg.data.classes import ClassList
 from wsseg.data.faults import some_of, unless_faulty
 from wsseg.data.files import first_found, fold, grouped, spread, stem_of
 from wsseg.data.images import photo_size
-from wsseg.data.mask_files import MaskFile, looks_like_mask
+from wsseg.data.masks.files import MaskFile, looks_like_mask
 from wsseg.data.names import IMAGE_MARK, MASK_MARK, FileIndex, holds_masks, own_folders
 
 _PROBED = 5

@@ -9,13 +9,13 @@ from wsseg.config.data import Columns, FolderData
 from wsseg.data.dataset import PhotoSet, fingerprint
 from wsseg.data.faults import parsing, printable, some_of, summary, unless_faulty
 from wsseg.data.files import existing_folder, find_copies, first_found, given_path
+from wsseg.data.formats import class_folders, coco, masks, table, yolo
+from wsseg.data.formats.source import NATURAL_ORDER, Layout, Source
 from wsseg.data.labels import UserLabels
-from wsseg.data.layouts import from_folders, from_labels, from_tables
-from wsseg.data.layouts.source import NATURAL_ORDER, Layout, Source
-from wsseg.data.mask_files import MaskFile, with_white
 from wsseg.data.masks import classes_in
+from wsseg.data.masks.files import MaskFile, with_white
+from wsseg.data.masks.pairing import join_parts
 from wsseg.data.names import ambiguity, splits_by_folder
-from wsseg.data.pairing import join_parts
 from wsseg.data.records import FileRecord, Record, Split
 from wsseg.data.run_split import RunSplit
 from wsseg.data.splits import assign_splits, holds_out
@@ -23,15 +23,15 @@ from wsseg.progress import progress
 
 # By `data.format`. Each gives None for a folder that is not in its layout.
 _MARKED: dict[str, Callable[[Source], Layout | None]] = {
-    "table": from_tables.read_own_table,
-    "imagefolder": from_tables.read_imagefolder,
-    "roboflow": from_tables.read_roboflow,
-    "cvat": from_labels.read_cvat,
-    "yolo": from_labels.read_yolo,
-    "coco": from_labels.read_coco,
+    "table": table.read_own_table,
+    "imagefolder": table.read_imagefolder,
+    "roboflow": table.read_roboflow,
+    "cvat": masks.read_cvat,
+    "yolo": yolo.read_yolo,
+    "coco": coco.read_coco,
 }
-_UNMARKED = {"folders": from_folders.read_class_folders, "masks": from_labels.read_masks}
-_FORMATS = _MARKED | _UNMARKED | {"names": from_labels.read_flags_in_names}
+_UNMARKED = {"folders": class_folders.read_class_folders, "masks": masks.read_masks}
+_FORMATS = _MARKED | _UNMARKED | {"names": masks.read_flags_in_names}
 _TABLE = r"\.(csv|tsv|jsonl|parquet|xlsx?|ods|numbers)"
 # Files that show, where no marker is found, that the folders are no classes; and the way out.
 _OTHER_LAYOUTS = {
@@ -59,7 +59,7 @@ def open_folder(settings: FolderData, labels: UserLabels, own_run: RunSplit | No
     if layout.folders_are_tags or not all(entry.splits for entry in entries.values()):
         copies = find_copies({name: f"{root}/{name}" for name in entries})
     if copies and layout.folders_are_tags and not is_old_run:
-        copies = from_folders.merge_copies(source, entries, copies)
+        copies = class_folders.merge_copies(source, entries, copies)
     records = {
         name: FileRecord(name, tuple(sorted(entry.tags)), root / name, entry.mask, entry.boxes)
         for name, entry in sorted(entries.items())
@@ -106,19 +106,19 @@ def _read(source: Source) -> Layout:
         raise FileNotFoundError(f"{root} holds no images, such as JPEG, PNG or TIFF files.{others}")
     if settings.format != "auto":
         raise FileNotFoundError(f"{root} is not in the layout of data.format={settings.format}.{others}")
-    flagged = list(filter(from_labels.FLAGS_IN_NAME.search, source.images))
+    flagged = list(filter(masks.FLAGS_IN_NAME.search, source.images))
     if flagged and 2 * len(flagged) > len(source.images) - len(source.masks):
-        if source.is_old_run and (layout := from_labels.read_flags_in_names(source)):  # as that run guessed
+        if source.is_old_run and (layout := masks.read_flags_in_names(source)):  # as that run guessed
             return layout
         raise ValueError(f"{flagged[0]} ends in flags. Give data.format=names, or data.format=folders.")
     for pattern, advice in _OTHER_LAYOUTS.items():
         for name in filter(re.compile(pattern, re.IGNORECASE).fullmatch, source.names):
             advice = advice.format(name=name, folder=(root / name).parent)
             raise ValueError(f"{root} has {name} but no tags.csv of its own. {advice} See also data.format.")
-    table = min(filter(re.compile(f".*{_TABLE}", re.IGNORECASE).fullmatch, source.unread), default=None)
-    hint = f" If {table} holds the tags, save it as tags.csv, or give data.table={table}." if table else ""
+    sheet = min(filter(re.compile(f".*{_TABLE}", re.IGNORECASE).fullmatch, source.unread), default=None)
+    hint = f" If {sheet} holds the tags, save it as tags.csv, or give data.table={sheet}." if sheet else ""
     if layout := first_found(read(source) for read in _UNMARKED.values()):
-        if table and layout.folders_are_tags:
+        if sheet and layout.folders_are_tags:
             source.faults.warnings.append(f"There is no tags.csv, so the folders' names are the tags.{hint}")
         return layout
     hint = hint or f"{others} A table needs data.table, COCO data.format=coco, and YOLO a data.yaml."

@@ -11,11 +11,11 @@ from typing import Any
 
 from wsseg.config.data import Columns, FolderData
 from wsseg.data.classes import ClassList, class_key, is_class, negative_keys, require_class_count
-from wsseg.data.columns import TAG_HEADINGS, UNCERTAIN, find_roles, flag
 from wsseg.data.faults import LISTED, Faults, some_of
 from wsseg.data.files import fold, is_system_name, texts
 from wsseg.data.names import OUTSIDE_ROOT, FileIndex
-from wsseg.data.sheets import IMAGE_HEADINGS, MISSING_MARKS, Row, heading, open_sheet
+from wsseg.data.tables import IMAGE_HEADINGS, MISSING_MARKS, Row, heading, open_sheet
+from wsseg.data.tables.columns import TAG_HEADINGS, UNCERTAIN, find_roles, flag
 
 _SEPARATORS = {"space": " ", "comma": ",", "semicolon": ";", "bar": "|"}
 _SEPARATOR = re.compile("[,;|\n\r\uff0c\uff1b\uff5c\u3001\u060c\u061b]")  # also as CJK and Arabic write them
