@@ -1,6 +1,7 @@
 """Finding users' files, telling copies, and reading the text ones."""
 
 import hashlib
+import io
 import json
 import os
 import unicodedata
@@ -9,17 +10,15 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 from xml.etree import ElementTree
 
 from wsseg.data.faults import parsing
-from wsseg.data.limits import MAX_LINE, MAX_ROWS, require_bytes
+from wsseg.data.limits import MAX_ROWS, require_bytes
 
 _SYSTEM_NAMES = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 _SYSTEM_NAMES |= {"Thumbs.db", "desktop.ini"}
-_NOT_UTF8 = 'is not UTF-8 text. Save it with that encoding ("CSV UTF-8" in a spreadsheet).'
 _SAMPLE_BYTES = 1024
 
 Item = TypeVar("Item")
@@ -132,26 +131,22 @@ def find_copies(paths: Mapping[Item, str | Path]) -> list[list[Item]]:
     return groups
 
 
-def read_file(path: Path, kind: str) -> bytes:
+def read_file(path: Path, kind: str = "a table or list") -> bytes:
     """`kind` is one of `limits.MAX_BYTES`."""
     require_bytes(path.stat().st_size, kind, path)
     return path.read_bytes()
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """The lines of a table or list, with their line ends."""
-    require_bytes(path.stat().st_size, "a table or list", path)
-    with path.open("rb") as content:
-        if sum(chunk.count(b"\n") for chunk in iter(partial(content.read, MAX_LINE), b"")) > MAX_ROWS:
-            raise ValueError(f"{path} is past the limit of {MAX_ROWS:,} rows.")
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        try:
-            for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
-                if len(line) > MAX_LINE:
-                    raise ValueError(f"{path}, line {number} is past the limit of {MAX_LINE:,} characters.")
-                yield line
-        except UnicodeDecodeError:
-            raise ValueError(f"{path} {_NOT_UTF8}") from None
+def read_lines(path: Path, content: bytes | None = None) -> Iterator[str]:
+    """The lines of a table or list, or of its `content`, with their line ends."""
+    content = read_file(path) if content is None else content
+    if content.count(b"\n") > MAX_ROWS:
+        raise ValueError(f"{path} is past the limit of {MAX_ROWS:,} rows.")
+    try:
+        yield from io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", newline="")
+    except UnicodeDecodeError:
+        cure = 'Save it with that encoding ("CSV UTF-8" in a spreadsheet).'
+        raise ValueError(f"{path} is not UTF-8 text. {cure}") from None
 
 
 def parse_json(content: str | bytes, where: object, **options: Any) -> Any:
@@ -204,10 +199,7 @@ class Bundle:
 
     def lines(self, name: str) -> dict[int, str]:
         """Those that hold anything, stripped, by their numbers."""
-        try:
-            lines = map(str.strip, self.read(name).decode("utf-8-sig").splitlines())
-        except UnicodeDecodeError:
-            raise ValueError(f"{self.root / name} {_NOT_UTF8}") from None
+        lines = map(str.strip, read_lines(self.root / name, self.read(name)))
         return {number: line for number, line in enumerate(lines, 1) if line}
 
     def close(self) -> None:

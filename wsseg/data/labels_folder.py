@@ -17,7 +17,8 @@ from wsseg.data.classes import ClassList
 from wsseg.data.faults import parsing
 from wsseg.data.files import find_copies, parse_json, walk
 from wsseg.data.masks import IGNORED
-from wsseg.data.masks.files import Legend, MaskFile
+from wsseg.data.masks.files import MaskFile
+from wsseg.data.masks.legends import Legend
 from wsseg.data.records import FileRecord, Record, Split
 
 MARKER, SPLIT, MASKS, SCORING, JOINED = "wsseg-labels.json", "split.json", "masks", "scoring", "joined"

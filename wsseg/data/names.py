@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 from posixpath import dirname, normpath, splitext
@@ -97,10 +97,10 @@ def _own_words(folder: str) -> list[str]:
 
 
 class FileIndex:
-    """The images under `root`, given as relative names. Others are found `only_exactly` as they are named."""
+    """The images under `root`, given as relative names."""
 
-    def __init__(self, root: Path, names: Iterable[str], only_exactly: Collection[str] = ()) -> None:
-        self.root, self.names, self._only_exactly = root, set(names), only_exactly
+    def __init__(self, root: Path, names: Iterable[str]) -> None:
+        self.root, self.names = root, set(names)
 
     def find(self, written: str) -> Sequence[str]:
         """The images that a table's name can mean.
@@ -108,7 +108,7 @@ class FileIndex:
         Letter case may differ, and the extension or the leading folders may be left out. An absolute path
         may be another machine's: its end must then be an image's whole relative name.
         """
-        if written in self.names or written in self._only_exactly:
+        if written in self.names:
             return [written]
         file_name = fold(written.replace("\\", "/").rpartition("/")[2])
         may_match = file_name in self._endings or _MAY_BE_UPLOADED.search(written)  # a quick way out

@@ -6,13 +6,13 @@ from typing import Any
 
 from wsseg.config.data import CocoData, FileData, FolderData, ShapesData, VocData, data_settings
 from wsseg.data.dataset import PhotoSet
+from wsseg.data.folder import open_folder
 from wsseg.data.formats.coco import open_coco
-from wsseg.data.formats.folder import open_folder
-from wsseg.data.formats.shapes import open_shapes
 from wsseg.data.formats.voc import open_voc
 from wsseg.data.images.pixels import PixelFormat
 from wsseg.data.labels import UserLabels
 from wsseg.data.run_split import RunSplit
+from wsseg.data.shapes import open_shapes
 from wsseg.workers import without_garbage_collection
 
 

@@ -8,10 +8,10 @@ from posixpath import basename, dirname
 from wsseg.data.classes import class_key, is_class, words_of
 from wsseg.data.faults import some_of
 from wsseg.data.files import fold, grouped, stem_of
-from wsseg.data.formats.source import Layout, Source
 from wsseg.data.masks.drawings import Outlines
 from wsseg.data.masks.files import MaskFile
 from wsseg.data.names import endings_of, holds_images, holds_results, own_folders, split_of, splits_among
+from wsseg.data.source import Layout, Source
 from wsseg.data.splits import Entry
 
 _UNTAGGED = ("negative", "negatives", "untagged")

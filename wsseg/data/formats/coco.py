@@ -16,9 +16,9 @@ from wsseg.data.dataset import PhotoSet, name_unlisted
 from wsseg.data.faults import Faults, parsing
 from wsseg.data.files import existing_folder, parse_json, read_file, sample_digest
 from wsseg.data.formats.annotation import Annotation, Shape
-from wsseg.data.formats.source import Layout, Source
 from wsseg.data.names import FileIndex
 from wsseg.data.records import Boxes, FileRecord, MaskSource, Split
+from wsseg.data.source import Layout, Source
 from wsseg.data.splits import Entry
 
 Item = dict[str, Any]
@@ -85,7 +85,7 @@ def _add(annotation: Annotation, item: Item, values: dict[str, int]) -> None:
         raise ValueError(f"an annotation has the category id {item['category_id']}, which is not listed")
     outline, attributes = item.get("segmentation"), item.get("attributes")
     is_crowd = item.get("iscrowd") in (1, "1")
-    extent = _edges(item["bbox"]) if item.get("bbox") else None
+    extent = box_edges(item["bbox"]) if item.get("bbox") else None
     # CVAT gives a turned box as it was before, with its angle among the attributes.
     if extent and not outline and isinstance(attributes, dict) and attributes.get("rotation"):
         annotation.add_box(value, extent, attributes["rotation"], is_hard=is_crowd)
@@ -97,7 +97,7 @@ def _add(annotation: Annotation, item: Item, values: dict[str, int]) -> None:
                 annotation.add_points(value, (x, y))
 
 
-def _edges(bbox: Any) -> tuple[float, ...]:
+def box_edges(bbox: Any) -> tuple[float, float, float, float]:
     with suppress(TypeError, ValueError):
         x, y, width, height = map(float, bbox if isinstance(bbox, list) else ())
         if math.isfinite(x + y + width + height) and width >= 0 and height >= 0:

@@ -30,7 +30,7 @@ def read_coordinates(sheet: Sheet, kind: str, classes: ClassList, faults: Faults
         )
     others = [repr(column) for column in sheet.columns if column not in ("", *columns, rotation)]
     faults.warn(f"{sheet.path.name}: these columns are passed over: {{}}.", others)
-    rows = list(sheet.rows())
+    rows = list(sheet.rows)
     # A mark is surely the decimal one if some number has it in a place where thousands are never marked.
     texts = {row.cells[column] for row in rows for column in columns[2:]}
     sure = (text for text in texts if not _GROUPED.fullmatch(text))

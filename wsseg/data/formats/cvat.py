@@ -1,4 +1,4 @@
-"""CVAT's exports: its own XML, and "Segmentation mask", whose labelmap.txt names the masks' colours."""
+"""CVAT's own XML. Its "Segmentation mask" is read as mask files with a label map."""
 
 import re
 from pathlib import Path
@@ -6,55 +6,10 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from wsseg.data.classes import ClassList, is_object_name
+from wsseg.data.classes import ClassList
 from wsseg.data.faults import Faults, parsing
-from wsseg.data.files import Bundle
 from wsseg.data.formats.annotation import Annotation, ellipse, rotated
 from wsseg.data.limits import require_pixels
-from wsseg.data.masks import MASK_SUFFIXES, PALETTE
-from wsseg.data.masks.files import Legend
-
-LABEL_MAP = "labelmap.txt"
-# name:red,green,blue:parts:actions, where the colour may be left out
-_LABEL = re.compile(
-    r"(.+?)\s*:\s*(?:(\d{1,3})\s*,\s*(\d{1,3})\s*,\s*(\d{1,3})(?::[^:]*:[^:]*|:?)|:[^:]*:[^:]*)"
-)
-_UNQUOTABLE = re.compile("^#|:")
-_CLASS_MASK = re.compile(r"(?:.*/)?SegmentationClass/(.+)")
-
-
-def read_label_map(
-    bundle: Bundle, classes: ClassList | None, negatives: frozenset[str] = frozenset()
-) -> Legend | None:
-    """What a labelmap.txt says of the masks' colours. With no `classes`, they are the file's own."""
-    if not (file := next(iter(bundle.named(LABEL_MAP)), None)):
-        return None
-    path = bundle.root / file
-    # The file cannot quote these characters, so `formats=[cvat]` replaces them.
-    originals = {_UNQUOTABLE.sub("_", name): name for name in classes.names} if classes else {}
-    values: dict[int, str] = {}
-    colours: dict[tuple[int, ...], str] = {}
-    for number, line in bundle.lines(file).items():
-        match = _LABEL.fullmatch(line[:1000])
-        if line.startswith("#") and not (match and match[2]):
-            continue
-        if match is None:
-            raise ValueError(f"{path}, line {number} must be name:red,green,blue:: but is {line[:60]!r}.")
-        colour = tuple(map(int, match.groups()[1:])) if match[2] else PALETTE[len(values) % 256]
-        if colour in colours:
-            raise ValueError(f"{path} gives {colours[colour]!r} and {match[1]!r} one colour. Change either.")
-        values[len(values)] = colours[colour] = originals.get(match[1], match[1])
-    if (0, 0, 0) not in colours and all(map(is_object_name, values.values())):
-        values, colours[0, 0, 0] = dict(enumerate(["background", *values.values()])), "background"
-    classes = classes or ClassList(filter(is_object_name, values.values()), str(path), negatives)
-    return Legend(file, classes, values, colours)
-
-
-def class_masks(bundle: Bundle) -> dict[str, str]:
-    """The files in SegmentationClass/ by their names within it; if there is none, every image file."""
-    names = bundle.ending(*MASK_SUFFIXES)
-    within = {match[1]: name for name in names if (match := _CLASS_MASK.fullmatch(name))}
-    return within or {name: name for name in names}
 
 
 def read_cvat_xml(document: Element, path: Path, classes: ClassList, faults: Faults) -> dict[str, Annotation]:

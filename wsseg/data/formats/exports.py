@@ -12,14 +12,15 @@ from wsseg.data.files import Bundle, first_found, parse_json, parse_xml
 from wsseg.data.formats.annotation import DOCUMENTS, Annotation, Shape
 from wsseg.data.formats.coco import CocoFile
 from wsseg.data.formats.coordinates import headings_for, read_coordinates
-from wsseg.data.formats.cvat import LABEL_MAP, class_masks, read_cvat_xml, read_label_map
+from wsseg.data.formats.cvat import read_cvat_xml
 from wsseg.data.formats.label_studio import is_label_studio, read_label_studio
 from wsseg.data.formats.labelme import read_labelme
 from wsseg.data.formats.qupath import features_in, read_geojson
 from wsseg.data.formats.voc import read_voc_xml
 from wsseg.data.formats.yolo import find_yolo_names, label_files, read_yolo_file
 from wsseg.data.masks import IGNORED, MASK_SUFFIXES, PALETTE
-from wsseg.data.masks.files import Legend, MaskFile
+from wsseg.data.masks.files import MaskFile
+from wsseg.data.masks.legends import LABEL_MAP, Legend, class_masks, read_label_map
 from wsseg.data.tables import Sheet, open_sheet, sheet_of
 
 _PREDICTIONS = "predictions.json"

@@ -20,7 +20,7 @@ def is_label_studio(sheet: Sheet) -> bool:
 def read_label_studio(sheet: Sheet, classes: ClassList, faults: Faults) -> dict[str, Annotation]:
     annotations: dict[str, Annotation] = {}
     image = sheet.column(IMAGE_HEADINGS)
-    for number, cells, _ in sheet.rows():
+    for number, cells, _ in sheet.rows:
         annotation = annotations.setdefault(cells[image], Annotation(sheet.path))
         with faults.collecting(), parsing(f"{sheet.path.name}, row {number}"):
             lists = [json.loads(cell) for cell in cells.values() if cell.startswith("[{")]

@@ -7,13 +7,13 @@ from pathlib import Path
 from wsseg.data.classes import ClassList, is_object_name
 from wsseg.data.faults import parsing, unless_faulty
 from wsseg.data.files import stem_of
-from wsseg.data.formats.cvat import LABEL_MAP
-from wsseg.data.formats.source import NATURAL_ORDER, Layout, Source
 from wsseg.data.limits import MAX_CLASSES
 from wsseg.data.masks import classes_in
-from wsseg.data.masks.files import Legend, MaskFile
+from wsseg.data.masks.files import MaskFile
+from wsseg.data.masks.legends import LABEL_MAP, Legend
 from wsseg.data.masks.pairing import foreign_folders
 from wsseg.data.names import split_of
+from wsseg.data.source import NATURAL_ORDER, Layout, Source
 from wsseg.data.splits import Entry
 from wsseg.data.tables import open_sheet
 
@@ -30,7 +30,7 @@ def read_roboflow_masks(source: Source, tables: list[str]) -> Layout:
     values: dict[int, str] = {}
     for path in map(source.take, tables):
         sheet = open_sheet(path, [["pixelvalue"], ["class"]])
-        for row in sheet.rows():
+        for row in sheet.rows:
             with parsing(f"{path}, row {row.number} needs a pixel value of its own, and a class"):
                 value, name = (row.cells[sheet.column([heading])] for heading in ("pixelvalue", "class"))
                 if not name or values.setdefault(int(re.sub(r"[.,]0+$", "", value)), name) != name:

@@ -23,10 +23,10 @@ from wsseg.data.files import (
     walk,
 )
 from wsseg.data.formats.annotation import Annotation
-from wsseg.data.formats.cvat import LABEL_MAP, read_label_map
 from wsseg.data.images import IMAGE_SUFFIXES
 from wsseg.data.masks import IGNORED, classes_in
 from wsseg.data.masks.files import MaskFile, read_sbd, with_white
+from wsseg.data.masks.legends import LABEL_MAP, read_label_map
 from wsseg.data.records import Box, FileRecord, Split
 
 VOC_CLASSES = (

@@ -15,11 +15,11 @@ from wsseg.data.classes import ClassList, is_object_name
 from wsseg.data.faults import parsing
 from wsseg.data.files import Bundle, first_found, stem_of, texts
 from wsseg.data.formats.annotation import Annotation, Shape, extent_round
-from wsseg.data.formats.source import Layout, Source
 from wsseg.data.images import photo_size
 from wsseg.data.masks.drawings import Drawing
 from wsseg.data.names import SPLIT_NAMES, endings_of, own_folders, split_of, splits_by_folder
 from wsseg.data.records import Box
+from wsseg.data.source import Layout, Source
 from wsseg.data.splits import Entry
 
 _NAME_LISTS = ("obj.names", "classes.names", "_darknet.labels", "classes.txt")

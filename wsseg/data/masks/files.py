@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from wsseg.data.classes import ClassList
 from wsseg.data.faults import parsing, unless_faulty
 from wsseg.data.files import read_file, sample_digest, spread
 from wsseg.data.images import as_tensor
 from wsseg.data.images.decoders import Raster, open_image
 from wsseg.data.limits import MAX_CLASSES
 from wsseg.data.masks import IGNORED, PALETTE, classes_in, distinct_values, require_fit
+from wsseg.data.masks.legends import Legend, distinct_levels
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -56,29 +56,6 @@ def read_mask(
     mask = MaskFile(Path(path), num_classes, white=1 if num_classes == 1 and white_is_class else None).draw()
     require_fit(path, mask.shape, size or mask.shape)
     return as_tensor(mask)
-
-
-@dataclass(frozen=True)
-class Legend:
-    """Another tool's class name for each value, and for each colour, of its masks."""
-
-    source: str
-    classes: ClassList
-    values: Mapping[int, str]
-    colours: Mapping[tuple[int, ...], str]
-
-    def apply(self, pixels: np.ndarray, palette: np.ndarray | None) -> np.ndarray:
-        """(H, W) numbers or (H, W, 3) colours -> uint8 (H, W) in wsseg's numbering. Colours come first."""
-        colours, numbers, places = _distinct(pixels, palette)
-        if not colours and numbers in ([255], [0, 255]):  # White may be a class's colour.
-            colours = [(number,) * 3 for number in numbers]
-        names = [self.colours.get(colour) for colour in colours]
-        if numbers and not (names and all(names)):
-            by_number = {0: "background", IGNORED: "__ignore__", **self.values}
-            names = [by_number.get(number) or self.colours.get((number,) * 3) for number in numbers]
-        if None in names:
-            raise ValueError(f"it holds {(numbers or colours)[names.index(None)]}, which {self.source} lacks")
-        return np.array([self.classes.mask_value(str(name)) for name in names], np.uint8)[places]
 
 
 @dataclass(frozen=True)
@@ -211,7 +188,7 @@ def looks_like_mask(path: Path) -> bool:
         small = np.nan_to_num(values[:: len(values) // 128 + 1, :: values.shape[1] // 128 + 1, :3])
         levels = small.max(2) if small.shape[2] > 2 else small[..., 0]
         if small.shape[2] > 2 and np.ptp(small, axis=2).max() > 16:
-            return small.dtype == np.uint8 and 1 < len(_distinct(small)[0]) <= min(32, levels.size // 8)
+            return small.dtype == np.uint8 and 1 < len(distinct_levels(small)[0]) <= min(32, levels.size // 8)
         is_two_tone = small.dtype == np.uint8 and np.mean((levels < 8) | (levels > 247)) > 0.75
         return bool(is_two_tone) or len(np.unique(levels)) <= min(12, levels.size // 8)
     return path.suffix.lower() == ".mat"
@@ -261,27 +238,9 @@ def _decode(path: Path, content: bytes | None) -> Raster:
     return Raster(numbers, no_data, None if palette is None else palette[:, :3])
 
 
-def _distinct(
-    pixels: np.ndarray, palette: np.ndarray | None = None
-) -> tuple[list[tuple[int, ...]], list[int], np.ndarray]:
-    """A mask's distinct colours and numbers, where it has them, and each pixel's place among those.
-
-    Greys have both. Colours are cut off once they are too many for a mask.
-    """
-    if pixels.ndim == 2:
-        numbers = distinct_values(pixels)
-        shown = [] if palette is None else palette[numbers].tolist()
-        return list(map(tuple, shown)), numbers, np.searchsorted(numbers, pixels)
-    packed = pixels[..., 0].astype(np.int32) << 16 | pixels[..., 1].astype(np.int32) << 8 | pixels[..., 2]
-    codes = np.unique(packed)
-    colours = [(code >> 16, code >> 8 & 255, code & 255) for code in codes[:257].tolist()]
-    is_grey = all(red == green == blue for red, green, blue in colours)
-    return list(colours), [colour[0] for colour in colours if is_grey], np.searchsorted(codes, packed)
-
-
 def _from_colours(pixels: np.ndarray, valid: set[int], path: Path) -> tuple[np.ndarray, bool]:
     """An RGB mask's values, and whether 255 is drawn white."""
-    colours, greys, places = _distinct(pixels)
+    colours, greys, places = distinct_levels(pixels)
     unknown = [colour for colour in colours if _VALUE_OF_COLOUR.get(colour) not in valid]
     if unknown and not greys:
         raise ValueError(

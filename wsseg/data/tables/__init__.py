@@ -3,8 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, pairwise, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 from wsseg.data.classes import class_key
 from wsseg.data.faults import parsing
 from wsseg.data.files import parse_json, read_file, read_lines
-from wsseg.data.limits import MAX_LINE
+from wsseg.data.limits import MAX_CELL
 
 # In order of preference, as `heading` spells them.
 IMAGE_HEADINGS = (
@@ -41,44 +40,16 @@ class Row(NamedTuple):
         return "" if text in MISSING_MARKS else text
 
 
-@dataclass(frozen=True)
-class Sheet:
-    """A header row, and the way to the rows below it."""
-
+class Sheet(NamedTuple):
     path: Path
     columns: list[str]
-    number: int = 0
+    rows: Iterable[Row]  # those that hold anything. They can be read once.
     delimiter: str = ","
-    objects: Sequence[Mapping[str, Any]] | None = None  # the rows of a JSON or Parquet table
 
     def column(self, headings: Sequence[str]) -> str:
         """The column with the first of these headings that the table has, or ""."""
         columns = {heading(column): column for column in reversed(self.columns)}
         return next((columns[name] for name in headings if name in columns), "")
-
-    def rows(self) -> Iterator[Row]:
-        """Those that hold anything."""
-        if self.objects is not None:
-            for number, entry in enumerate(self.objects, 1):
-                yield Row(number, {key: _as_cell(entry.get(key)) for key in self.columns}, [])
-            return
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-        lines = (line.rstrip(" \r\n") + "\n" for line in islice(read_lines(self.path), self.number, None))
-        number, width, header = self.number, len(self.columns), list(map(class_key, self.columns))
-        try:
-            # Strict, or an unclosed quote would swallow the rows below it.
-            for row in csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True):
-                number, texts = number + 1, list(map(str.strip, row))
-                cells = dict(zip_longest(self.columns, texts[:width], fillvalue=""))
-                cells.pop("", None)
-                may_be_header = class_key(cells[self.columns[-1]]) == header[-1]  # Joined files repeat it.
-                if any(texts) and not (may_be_header and list(map(class_key, texts[:width])) == header):
-                    yield Row(number, cells, [text for text in texts[width:] if text])
-        except csv.Error as error:
-            raise ValueError(
-                f"{self.path}, row {number + 1} cannot be read ({error}). "
-                "Look for a quotation mark that is not closed, or for text after a closing one."
-            ) from None
 
 
 def open_sheet(path: Path, wanted: Sequence[Sequence[str]], advice: str = "") -> Sheet:
@@ -88,12 +59,13 @@ def open_sheet(path: Path, wanted: Sequence[Sequence[str]], advice: str = "") ->
     """
     if path.suffix.lower() in WORKBOOKS:
         raise ValueError(f'{path} is a workbook. Save its table as "CSV UTF-8".')
+    content = read_file(path)
     if path.suffix.lower() in (".json", ".jsonl", ".parquet"):
-        sheets = [sheet_of(_read_objects(path), path)]
+        sheets = [sheet_of(_read_objects(path, content), path)]
     else:
         sheets = [
-            Sheet(path, columns, number, delimiter)
-            for number, line in enumerate(islice(read_lines(path), _TITLE_ROWS), 1)
+            Sheet(path, columns, _rows(path, content, number, columns, delimiter), delimiter)
+            for number, line in enumerate(islice(read_lines(path, content), _TITLE_ROWS), 1)
             for delimiter in ",;\t|"
             if (columns := _split_header(line, delimiter))
         ]
@@ -126,6 +98,27 @@ def _split_header(line: str, delimiter: str) -> list[str]:
     return [f"{cell} {at}" if repeats[at] else cell for at, cell in enumerate(columns)]
 
 
+def _rows(path: Path, content: bytes, number: int, columns: list[str], delimiter: str) -> Iterator[Row]:
+    """Those below the header, which is the line with this `number`."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
+    lines = (line.rstrip(" \r\n") + "\n" for line in islice(read_lines(path, content), number, None))
+    width, header = len(columns), list(map(class_key, columns))
+    try:
+        # Strict, or an unclosed quote would swallow the rows below it.
+        for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
+            number, texts = number + 1, list(map(str.strip, row))
+            cells = dict(zip_longest(columns, texts[:width], fillvalue=""))
+            cells.pop("", None)
+            may_be_header = class_key(cells[columns[-1]]) == header[-1]  # Joined files repeat it.
+            if any(texts) and not (may_be_header and list(map(class_key, texts[:width])) == header):
+                yield Row(number, cells, [text for text in texts[width:] if text])
+    except csv.Error as error:
+        raise ValueError(
+            f"{path}, row {number + 1} cannot be read ({error}). "
+            "Look for a quotation mark that is not closed, or for text after a closing one."
+        ) from None
+
+
 def sheet_of(objects: Any, path: Path) -> Sheet:
     """A list of JSON objects as rows. Label Studio's full export becomes what its CSV export is."""
     if not isinstance(objects, list) or not all(isinstance(entry, dict) for entry in objects):
@@ -138,7 +131,9 @@ def sheet_of(objects: Any, path: Path) -> Sheet:
                 for number, annotation in enumerate(task["annotations"])  # A model's `predictions` are not.
                 if not annotation.get("was_cancelled")
             ]
-    return Sheet(path, list(dict.fromkeys(key for entry in objects for key in entry)), objects=objects)
+    columns = list(dict.fromkeys(key for entry in objects for key in entry))
+    cells = ({key: _as_cell(entry.get(key)) for key in columns} for entry in objects)
+    return Sheet(path, columns, (Row(number, own, []) for number, own in enumerate(cells, 1)))
 
 
 def _regions(annotation: dict[str, Any]) -> list[dict[str, Any]]:
@@ -147,11 +142,10 @@ def _regions(annotation: dict[str, Any]) -> list[dict[str, Any]]:
     return [result["value"] | {key: result[key] for key in sizes if key in result} for result in results]
 
 
-def _read_objects(path: Path) -> Any:
+def _read_objects(path: Path, content: bytes) -> Any:
     if path.suffix.lower() == ".jsonl":
-        lines = enumerate(read_lines(path), 1)
+        lines = enumerate(read_lines(path, content), 1)
         return [parse_json(line, f"{path}, line {number}") for number, line in lines if line.strip()]
-    content = read_file(path, "a table or list")
     if path.suffix.lower() == ".json":
         return parse_json(content, path)
     try:

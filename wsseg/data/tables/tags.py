@@ -4,18 +4,19 @@ import contextlib
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from posixpath import dirname, normpath
+from posixpath import dirname, join, normpath
 from typing import Any
 
-from wsseg.config.data import Columns, FolderData
-from wsseg.data.classes import ClassList, class_key, is_class, negative_keys, require_class_count
+from wsseg.config.data import Columns
+from wsseg.data.classes import ClassList, class_key, is_class, require_class_count
 from wsseg.data.faults import LISTED, Faults, some_of
 from wsseg.data.files import fold, is_system_name, texts
 from wsseg.data.names import OUTSIDE_ROOT, FileIndex
+from wsseg.data.source import Source
 from wsseg.data.tables import IMAGE_HEADINGS, MISSING_MARKS, Row, heading, open_sheet
-from wsseg.data.tables.columns import TAG_HEADINGS, UNCERTAIN, find_roles, flag
+from wsseg.data.tables.columns import PLAINLY_UNUSED, TAG_HEADINGS, UNCERTAIN, find_roles, flag
 
 _SEPARATORS = {"space": " ", "comma": ",", "semicolon": ";", "bar": "|"}
 _SEPARATOR = re.compile("[,;|\n\r\uff0c\uff1b\uff5c\u3001\u060c\u061b]")  # also as CJK and Arabic write them
@@ -24,30 +25,34 @@ _PYTHON_LIST = re.compile(r"""\[[^\[\]]*\]|[({](['"].*['"],?)?[)}]""", re.DOTALL
 _QUOTED_WORDS = re.compile(r"\[('[^']*'\s+)+'[^']*'\]")
 _SHARE = re.compile(r"\d*\.?\d+(e-\d+)?")
 _TAG_KEY = re.compile(r"choices|taxonomy|\w*labels?|categor(y|ies)")  # Label Studio's, and Hugging Face's
-_Rows = list[tuple[str, Row]]  # each with its image, as the index names it
+_Rows = list[tuple[str, Row]]
+
+
+class NoTags(ValueError):
+    """A table of images that says nothing about their classes."""
 
 
 class Table:
-    """The rows that name one of `images`. `is_listed` tells the names that are known to be classes.
+    """The rows that name one of the source's images. Their names start from `folder`.
 
     Attributes:
+        rows: Each with its image's name in the source.
         roles: What the columns are for.
         names: Every spelling of a tag, the negative ones too.
-        skipped: How many rows `data.missing` passed over.
     """
 
-    def __init__(
-        self, path: Path, images: FileIndex, keys: FolderData, is_listed: Callable, faults: Faults
-    ) -> None:
-        self.path, self.faults, self.is_listed, given = path, faults, is_listed, keys.columns or Columns()
+    def __init__(self, source: Source, path: Path, folder: str = "") -> None:
+        self.source, self.path, self.folder, self.faults = source, path, folder, source.faults
+        keys, given = source.settings, source.settings.columns or Columns()
         wanted = [list(map(heading, texts(given.image))) or IMAGE_HEADINGS]
         wanted.append(list(map(heading, texts(given.tags))) or TAG_HEADINGS)
         self.sheet = open_sheet(path, wanted, " Name others with data.columns.image and data.columns.tags.")
         image = self.sheet.column(wanted[0])
-        self.rows, self.skipped = self._find_images(image, images, keys.missing == "skip")
+        self.rows = self._find_images(image)
         others = [column for column in self.sheet.columns if column and column != image]
         self.values = {column: {row.cell(column) for _, row in self.rows} - {""} for column in others}
-        self.roles = find_roles(self.sheet, self.values, given, is_listed)
+        self.roles = find_roles(self.sheet, self.values, given, source.is_listed)
+        self._account_for_columns()
 
         separator = _SEPARATORS.get(keys.tag_separator or "", keys.tag_separator)
         for row in (row for _, row in self.rows if row.surplus):
@@ -55,12 +60,11 @@ class Table:
                 row.cells[last] = (separator or ",").join([row.cells[last], *row.surplus])
             else:
                 self.fault(row, " has more cells than the header. Put its cells in quotes.")
-        self.negatives = negative_keys(keys.negative_tags)
         self._tags_in = self._parse_cells(separator)
         self.names = {*self.roles.flags, *(tag for tags in self._tags_in.values() for tag in tags)}
         self.names |= {"object"} if self.roles.runs and not self.roles.tags else set()
         advice = " Name their column with data.columns.tags, and what separates them with data.tag_separator."
-        require_class_count(len(set(map(class_key, self.names)) - self.negatives), path, advice)
+        require_class_count(len(set(map(class_key, self.names)) - source.negatives), path, advice)
 
     def tags(self, row: Row) -> list[str]:
         roles, confidence = self.roles, row.cell(self.roles.confidence).replace(",", ".")
@@ -72,11 +76,12 @@ class Table:
         written = [tag for column in roles.tags for tag in self._tags_in[row.cells[column]]]
         return written if roles.tags else list(self.names)  # A table of masks may name no class.
 
-    def filled_rows(self, keep_blank: bool) -> _Rows:
+    def filled_rows(self) -> _Rows:
         """Without Label Studio's open tasks, and without blank rows where others write their 0s."""
         rows, flags = self.rows, self.roles.flags
         self._check_flags()
-        if not keep_blank and any(flag(cell) == 0 for column in flags for cell in self.values[column]):
+        has_zeros = any(flag(cell) == 0 for column in flags for cell in self.values[column])
+        if has_zeros and not self.source.is_old_run:
             rows = [(name, row) for name, row in rows if any(map(row.cell, flags))]
         if annotation := self.sheet.column(["annotationid"]):
             rows = [(name, row) for name, row in rows if row.cells[annotation] or self.tags(row)]
@@ -97,39 +102,62 @@ class Table:
     def fault(self, row: Row, text: str) -> None:
         self.faults.errors.append(f"{self.path.name}, row {row.number}{text}")
 
-    def _find_images(self, column: str, images: FileIndex, may_skip: bool) -> tuple[_Rows, int]:
-        """Of the rows with no image, only a few are kept, as there may be millions."""
-        found, lost, count, skipped = [], list[Row](), 0, 0
-        for row in self.sheet.rows():
+    def _find_images(self, column: str) -> _Rows:
+        source, start, may_skip = self.source, join(self.folder, ""), self.source.settings.missing == "skip"
+        names = [name.removeprefix(start) for name in source.images if name.startswith(start)]
+        images = FileIndex(source.root / self.folder, names)
+        # A file that only looks like a mask is an image if a row names it exactly.
+        lookalikes = {key for key, file in source.masks.items() if file == source.root / key}
+        found, errors, first, lost, skipped = [], list[str](), "", 0, 0
+        for row in self.sheet.rows:
             written = row.cells[column]
-            if len(names := images.find(written)) == 1:
-                found.append((names[0], row))
-            elif may_skip and written and not names:
+            first = first or written
+            matches = [written] if start + written in lookalikes else images.find(written)
+            if len(matches) == 1:
+                found.append((start + matches[0], row))
+            elif may_skip and written and not matches:
                 skipped += 1
             elif not is_system_name(written.replace("\\", "/").rpartition("/")[2]):  # A listing has those.
-                count += 1
-                lost += [row] if count <= LISTED else []
-        if not images.names and not found:
-            raise FileNotFoundError(f"{images.root} holds {self.path.name} but no images for {count:,} rows.")
-        if not found and (skipped or count > LISTED):
-            first = next(self.sheet.rows()).cells[column][:250]
+                lost += 1
+                if lost <= LISTED:  # There may be millions.
+                    cause = f": {images.why_not(written)}" if written else " names no image."
+                    errors.append(f"{self.path.name}, row {row.number}{cause}")
+        if not names and not found:
+            raise FileNotFoundError(f"{images.root} holds {self.path.name} but no images for {lost:,} rows.")
+        if not found and (skipped or lost > LISTED):
             raise FileNotFoundError(
-                f"None of the {skipped + count:,} rows of {self.path} names an image. The first has "
-                f"{first!r}, and the images have names like {min(images.names)!r}. See data.columns.image."
+                f"None of the {skipped + lost:,} rows of {self.path} names an image. The first has "
+                f"{first[:250]!r}, and the images have names like {min(names)!r}. See data.columns.image."
             )
-        for row in lost:
-            written = row.cells[column]
-            self.fault(row, f": {images.why_not(written)}" if written else " names no image.")
-        if count > LISTED:
-            advice = "If you have only a part of the images, give data.missing=skip."
-            self.faults.errors.append(f"{count:,} rows of {self.path.name} name no one image. {advice}")
         if not found:
-            Faults(self.faults.errors or [f"{self.path} has a header but no rows."]).raise_for_errors()
+            Faults(errors or [f"{self.path} has a header but no rows."]).raise_for_errors()
+        if lost > LISTED:
+            advice = "If you have only a part of the images, give data.missing=skip."
+            errors.append(f"{lost:,} rows of {self.path.name} name no one image. {advice}")
+        self.faults.errors += errors
+        if skipped:
+            source.unused.append(f"{skipped:,} rows of missing images (data.missing)")
+        source.take_as_images(lookalikes.intersection(name for name, _ in found))
         strays = _namesakes([(name, row.cells[column]) for name, row in found])
-        for name, row in found if strays and not may_skip else ():
-            if row.cells[column] in strays:
+        for name, row in found:
+            if row.cells[column] in strays and not may_skip:
                 self.fault(row, f": the image {row.cells[column]!r} is missing; {name} has its own row.")
-        return [(name, row) for name, row in found if row.cells[column] not in strays], skipped
+        return [(name, row) for name, row in found if row.cells[column] not in strays]
+
+    def _account_for_columns(self) -> None:
+        roles = self.roles
+        unknown = [repr(column) for column in roles.others if not PLAINLY_UNUSED.fullmatch(heading(column))]
+        if not (roles.tags or roles.flags or roles.runs):
+            text = f"{self.path} has neither a `tags` column nor a column of 0 and 1 for each class."
+            hint = f" Beside the image it has {some_of(unknown)}: name one with data.columns.tags."
+            raise NoTags(text + hint if unknown else text)
+        self.faults.warn(
+            f"{self.path.name}: these columns are passed over: {{}}. If one holds tags, the split, or a "
+            "patient, part or scene, name it with data.columns.tags, data.columns.split or "
+            "data.columns.group.",
+            unknown,
+        )
+        self.source.unused += [f"the column {one!r}" for one in roles.others if repr(one) not in unknown]
 
     def _check_flags(self) -> None:
         for column in self.roles.flags:
@@ -147,7 +175,7 @@ class Table:
         """The tags in each distinct cell."""
 
         def is_one_tag(cell: str) -> bool:  # A listed name may hold a separator, as ImageNet's do.
-            return self.is_listed(cell) or class_key(cell) in self.negatives
+            return self.source.is_listed(cell) or class_key(cell) in self.source.negatives
 
         def parse(cell: str) -> list[str]:
             tags = [cell] if is_one_tag(cell) else cell.split(separator) if separator else split_tags(cell)
@@ -166,7 +194,7 @@ class Table:
             return None
         cut = {tuple(class_key(cell).split()) for cell in cells}
         phrases = sorted(words for words in cut if len(words) > 1)
-        if any(all(map(self.is_listed, words)) for words in phrases):
+        if any(all(map(self.source.is_listed, words)) for words in phrases):
             return " "
         joined = [one for one in phrases if all((word,) in cut for word in one) or "".join(one).isdecimal()]
         are_joined = 2 * len(joined) > len(phrases)

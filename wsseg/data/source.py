@@ -15,10 +15,9 @@ from wsseg.data.classes import ClassList, class_key, in_natural_order, negative_
 from wsseg.data.faults import Faults, summary
 from wsseg.data.files import Bundle, fold, given_path, read_lines, texts
 from wsseg.data.formats.annotation import DOCUMENTS
-from wsseg.data.formats.cvat import LABEL_MAP, class_masks, read_label_map
 from wsseg.data.images import IMAGE_SUFFIXES, is_photo
 from wsseg.data.labels_folder import MARKER
-from wsseg.data.masks.files import Legend
+from wsseg.data.masks.legends import LABEL_MAP, Legend, class_masks, read_label_map
 from wsseg.data.masks.pairing import doubtful_masks, find_masks, owners_of_mask
 from wsseg.data.names import FileIndex, holds_results
 from wsseg.data.run_split import RunSplit
@@ -125,6 +124,11 @@ class Source(Bundle):
         """Account for a file, which may lie anywhere."""
         self.unread.discard(self.shown(self.root / name))
         return self.root / name
+
+    def take_as_images(self, masks: Collection[str]) -> None:
+        self.masks = {name: file for name, file in self.masks.items() if name not in masks}
+        self.images = sorted([*self.images, *masks])
+        self.faults.warn("These look like masks, but have rows, so are images: {}.", sorted(masks))
 
     def lines(self, name: str) -> dict[int, str]:
         self.unread.discard(name)

@@ -10,7 +10,6 @@ from wsseg.data.dataset import PhotoSet, fingerprint
 from wsseg.data.faults import parsing, printable, some_of, summary, unless_faulty
 from wsseg.data.files import existing_folder, find_copies, first_found, given_path
 from wsseg.data.formats import class_folders, coco, masks, table, yolo
-from wsseg.data.formats.source import NATURAL_ORDER, Layout, Source
 from wsseg.data.labels import UserLabels
 from wsseg.data.masks import classes_in
 from wsseg.data.masks.files import MaskFile, with_white
@@ -18,6 +17,7 @@ from wsseg.data.masks.pairing import join_parts
 from wsseg.data.names import ambiguity, splits_by_folder
 from wsseg.data.records import FileRecord, Record, Split
 from wsseg.data.run_split import RunSplit
+from wsseg.data.source import NATURAL_ORDER, Layout, Source
 from wsseg.data.splits import assign_splits, holds_out
 from wsseg.progress import progress
 
