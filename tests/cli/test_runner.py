@@ -12,6 +12,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.run.runs import write_photos
+from wsseg.cli import check_data
 from wsseg.cli.command import Command
 from wsseg.cli.compose import to_yaml
 from wsseg.cli.schema import select
@@ -168,6 +170,15 @@ def test_mistakes_get_one_line(capsys, arguments, message):
     assert message in error
     assert error.count("\n") == 1
     assert os.listdir() == ["photos"]
+
+
+def test_labels_are_also_found_from_the_datas_root(capsys):
+    write_photos(Path("photos"))
+    Path("photos/boxes.csv").write_text("image,class,x0,y0,x1,y1\n3.jpg,cat,1,2,30,20")
+
+    check_data.main(["data.root=photos", "data.train_boxes=boxes.csv"])
+
+    assert "boxes for 1 of the training images" in capsys.readouterr().out
 
 
 def test_a_key_that_an_experiment_leaves_to_the_user_is_required(capsys):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from wsseg.config.command import CommandSettings, Section, Values
+from wsseg.config.data import LABEL_KEYS
 from wsseg.config.fields import Settings, checked, did_you_mean
 
 
@@ -121,10 +122,12 @@ class Schema:
         return self.settings.from_dict(values)
 
     def require_inputs(self, config: Values) -> None:
+        root = select(config, "data.root")
         for key in self.inputs:
-            value = select(config, key)
+            value, may_be_in_root = select(config, key), root and key.removeprefix("data.") in LABEL_KEYS
             for path in [value] if isinstance(value, str) else value or ():
-                require_path(key, path)
+                if not (may_be_in_root and Path(root, path).exists()):
+                    require_path(key, path)
 
     def _entries(self, config: Values, prefix: str = "") -> Iterator[tuple[str, Any]]:
         """Each dotted key and its value. The value of one of ours, or of an unknown key, may be a mapping."""
