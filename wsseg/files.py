@@ -244,15 +244,23 @@ class OutputFolder:
                 for parent in Path(name).parents[:-1]:
                     (self.path / parent).rmdir()
 
+    def copy_changed(self, names: Iterable[str]) -> None:
+        """Before the command carries on in these files, copy aside those that the user has changed."""
+        for name in names:
+            if name in self._files and (self.path / name).is_file() and not self.owns(name):
+                shutil.copy2(self.path / name, self._place_to_keep(name))
+
     def _keep_unless_owned(self, name: str) -> None:
-        if not os.path.lexists(self.path / name) or self.owns(name):
-            return
+        if os.path.lexists(self.path / name) and not self.owns(name):
+            shutil.move(self.path / name, self._place_to_keep(name))
+
+    def _place_to_keep(self, name: str) -> Path:
         if self._kept is None:
             self._kept = Path(tempfile.mkdtemp(prefix=time.strftime("kept_%Y-%m-%d_"), dir=self.path))
             shutil.copymode(self.path, self._kept)
-            warnings.warn(f"Files that may be yours, such as {name}, move to {self._kept}.", stacklevel=1)
+            warnings.warn(f"Files that may be yours, such as {name}, are kept in {self._kept}.", stacklevel=1)
         (self._kept / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(self.path / name, self._kept / name)
+        return self._kept / name
 
     def _earlier(self) -> list[str]:
         """What is left of the command's earlier result."""

@@ -78,6 +78,17 @@ def test_a_result_that_the_user_has_changed_stops_the_run(run, capsys, arguments
     assert contents(run) == before
 
 
+@pytest.mark.parametrize("name", ["metrics.csv", "config.yaml", "checkpoints/last.ckpt"])
+def test_resume_keeps_a_copy_of_the_runs_state_if_the_user_has_changed_it(run, name):
+    (run / name).write_bytes(changed := (run / name).read_bytes() + b"\n")
+
+    main(["resume=run", "trainer.max_steps=14"])
+
+    [kept] = run.glob("kept_*")
+    assert contents(kept) == {kept / name: changed}
+    assert checkpoint(run)["global_step"] == 14
+
+
 def test_another_programs_files_of_the_same_names_stop_the_run(capsys):
     Path("checkpoints").mkdir()
     for name in ("config.yaml", "checkpoints/last.ckpt", "provenance.json"):

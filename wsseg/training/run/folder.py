@@ -124,6 +124,7 @@ def claimed(out: Path, overwrite: bool, resumed: Resumed, results: tuple[str, ..
             output.discard_draft()
         if not replaces:
             with output.recording((*files, *_LOGS)):
+                output.copy_changed((CHECKPOINT, HISTORY))
                 yield output
             return
         output.work = output.draft
