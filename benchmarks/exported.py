@@ -17,7 +17,7 @@ from wsseg.config.inference import InferenceSettings
 from wsseg.config.resolve import Facts, resolve
 from wsseg.export.onnx import require_onnx
 from wsseg.inference.predictor import Predictor
-from wsseg.models import Network, create_network
+from wsseg.models import create_network
 from wsseg.models.spec import backbone_family
 
 # Each model's changes to its default config, and its default iterations of refinement.
@@ -48,12 +48,7 @@ def run(bench: Bench) -> Iterator[Row]:
     if bench.warm:
         return
     require_onnx()
-    from wsseg.export.tracing import join, plain_copy, trace_block, trace_network, trace_pipeline
-
-    def traced(network: Network) -> Any:
-        plain = plain_copy(network, torch.float32)
-        block = trace_block(plain)
-        return trace_network(plain, lambda: block)
+    from wsseg.export.tracing import join, trace_parts
 
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(bench.photos, "JPEGImages") if bench.photos else Path(scratch, "photos")
@@ -68,9 +63,7 @@ def run(bench: Bench) -> Iterator[Row]:
         settings = [
             InferenceSettings(448, refine=True, refine_iterations=n, threshold=1) for n in (0, iterations)
         ]
-        graphs = [
-            join(trace_pipeline(Predictor(network, CLASSES, each)), traced(network), {}) for each in settings
-        ]
+        graphs = [join(*trace_parts(Predictor(network, CLASSES, each), torch.float), {}) for each in settings]
         plain, refined = milliseconds([each.SerializeToString() for each in graphs], photos, bench.repeats)
         notes: dict[str, float | str] = {
             f"with {iterations} iterations ms": refined,

@@ -51,8 +51,9 @@ def assert_same_results(session, predictor, shapes):
     [
         (RESNET, {"scales": [0.75, 1.5], "refine": True}),
         (DINOV2, {"threshold": 0.4, "stretch": True, "min_region": 0.02}),
+        (DINOV2, {"threshold": 0.4, "stretch": False, "refine": False}),
     ],
-    ids=["resnet", "dinov2"],
+    ids=["resnet", "dinov2 on views of one shape", "dinov2 on any views"],
 )
 def test_onnxruntime_gives_our_masks_at_any_size(spec, overrides, monkeypatch):
     save_checkpoint("model (1).ckpt", spec, CLASSES, flip=True, refine_iterations=3)

@@ -22,7 +22,7 @@ class Cleans(torch.nn.Module):
 
 
 def test_antialiased_resizing_is_pytorchs_without_onnxs_resize():
-    model = ir.to_proto(trace(Resizes(), torch.zeros(2, 3, 31, 41), (0, 2, 3)))
+    model = ir.to_proto(trace(Resizes(), (torch.zeros(2, 3, 31, 41), (0, 2, 3))))
     assert "Resize" not in {node.op_type for node in model.graph.node}
     session = onnxruntime.InferenceSession(model.SerializeToString())
     for shape in [(1, 1), (9, 20), (37, 37), (4, 500), (10, 19)]:
@@ -32,7 +32,7 @@ def test_antialiased_resizing_is_pytorchs_without_onnxs_resize():
 
 
 def test_specks_are_absorbed_exactly_as_in_python():
-    model = ir.to_proto(trace(Cleans(), torch.zeros(2, 31, 41, dtype=torch.uint8), (0, 1, 2)))
+    model = ir.to_proto(trace(Cleans(), (torch.zeros(2, 31, 41, dtype=torch.uint8), (0, 1, 2))))
     session, random = onnxruntime.InferenceSession(model.SerializeToString()), np.random.default_rng(0)
     for _ in range(200):
         shape, odds = (random.integers(1, 4), *random.integers(1, 25, 2)), random.dirichlet([0.5] * 4)

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from wsseg.data import PixelFormat
-from wsseg.files import write_atomically
+from wsseg.files import writing_atomically
 from wsseg.inference.predictor import Predictor
 from wsseg.inference.views import resize_photo, shape_of, working_shape
 from wsseg.progress import Progress, progress
-from wsseg.workers import CAN_FORK, Workers, available_cores, without_garbage_collection
+from wsseg.workers import without_garbage_collection
 
 NOT_IN_GRAPH: dict[str, Any] = {"tile": 0, "sharpen": "none"}  # settings, as they are off
 
@@ -53,44 +53,34 @@ def export_onnx(
 
     predictor = predictor.with_settings(**NOT_IN_GRAPH)
     samples = [_reduced(image, predictor.settings.size) for image in images]
+    unseen = (samples[1::2] or samples) if precision == "int8" else samples
     with Progress("Tracing the model"), without_garbage_collection():
         content = _traced(predictor, precision, samples[::2])
-    with Progress("Checking the graph in onnxruntime"):
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 3  # on a CPU, it warns of each fp16 constant that it cannot fold
-        options.intra_op_num_threads = torch.get_num_threads()
-        session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-        _verify(session, predictor, _TOLERANCE if precision == "fp32" else 1)
-    unseen = (samples[1::2] or samples) if precision == "int8" else samples
-    change = _measure(session, predictor, unseen) if unseen else None
-    write_atomically(path, content)
-    return change
+    with writing_atomically(path) as draft:
+        draft.write(content)
+        draft.flush()
+        with Progress("Checking the graph in onnxruntime"):
+            options = onnxruntime.SessionOptions()
+            options.log_severity_level = 3  # on a CPU, it warns of each fp16 constant that it cannot fold
+            options.intra_op_num_threads = torch.get_num_threads()
+            session = onnxruntime.InferenceSession(draft.name, options, providers=["CPUExecutionProvider"])
+            _verify(session, predictor, _TOLERANCE if precision == "fp32" else 1)
+        return _measure(session, predictor, unseen) if unseen else None
 
 
 def _traced(predictor: Predictor, precision: str, calibration: Sequence[Tensor]) -> bytes:
-    from onnxscript import ir
-
     from wsseg.export import tracing
 
-    plain = tracing.plain_copy(predictor.network, torch.half if precision == "fp16" else torch.float)
+    around, network = tracing.trace_parts(predictor, torch.half if precision == "fp16" else torch.float)
+    if precision == "int8":
+        from wsseg.export.precision import quantised
 
-    def trace_aside(is_block: bool) -> Any:
-        model = tracing.trace_block(plain) if is_block else tracing.trace_pipeline(predictor)
-        return model and ir.to_proto(model)
-
-    # A trace keeps one core busy, and cannot share its process with another.
-    with Workers(int(CAN_FORK and available_cores() > 1), forked=[trace_aside]) as workers:
-        block, pipeline = workers.submit(trace_aside, True), workers.submit(trace_aside, False)
-        network = tracing.trace_network(plain, lambda: block.result() and ir.from_proto(block.result()))
-        if precision == "int8":
-            from wsseg.export.precision import quantised
-
-            shapes = [predictor.pipeline.view_shape(shape_of(image), 1) for image in calibration]
-            views = (
-                resize_photo(*pair, predictor.device)[None] for pair in zip(calibration, shapes, strict=True)
-            )
-            network = quantised(network, views)
-        around = ir.from_proto(pipeline.result())
+        only = tracing.only_view_shape(predictor)
+        shapes = [only or predictor.pipeline.view_shape(shape_of(image), 1) for image in calibration]
+        views = (
+            resize_photo(*pair, predictor.device)[None] for pair in zip(calibration, shapes, strict=True)
+        )
+        network = quantised(network, views)
     metadata: dict[str, Any] = {"classes": predictor.classes, "settings": predictor.settings.as_dict()}
     if predictor.pixels.range or predictor.pixels.bands:
         metadata["pixels"] = predictor.pixels.as_dict()

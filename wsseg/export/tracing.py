@@ -5,9 +5,10 @@ block. Stand-ins hold their places in the graph around them, and are then replac
 """
 
 import copy
+import gc
 import logging
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -21,16 +22,46 @@ from wsseg.data import PixelFormat
 from wsseg.export.operators import OpaqueResizing, translations, without_specks
 from wsseg.inference.pipeline import Pipeline
 from wsseg.inference.predictor import Predictor
+from wsseg.inference.views import Shape
 from wsseg.models import Network
 from wsseg.nn import revert_batchnorm
-from wsseg.workers import without_garbage_collection
+from wsseg.workers import CAN_FORK, Workers, available_cores, without_garbage_collection
 
 _OPSET = 18
 _IR_VERSION = 8  # the oldest that holds this opset, for the sake of older runtimes
 _DOMAIN = "wsseg"
 
 
-def plain_copy(network: Network, dtype: torch.dtype) -> Network:
+def trace_parts(predictor: Predictor, dtype: torch.dtype) -> tuple[ir.Model, ir.Model]:
+    """What `join` takes: the pipeline, and the network from float32 `views` (N, 3, H, W) to its logits."""
+    network = _plain_copy(predictor.network, dtype)
+    weights = [block.state_dict(prefix="block.") for block in _repeated_blocks(network)]
+
+    def run(is_network: bool) -> onnx.ModelProto:
+        gc.disable()  # also in a worker: a trace makes millions of objects, and little garbage
+        shape = only_view_shape(predictor)
+        return ir.to_proto(
+            _trace_network(network, dtype, shape) if is_network else _trace_pipeline(predictor)
+        )
+
+    # A trace keeps one core busy, and cannot share its process with another.
+    count = 2 if CAN_FORK and available_cores() > 1 else 0
+    with without_garbage_collection(), Workers(count, forked=[run]) as workers:
+        inner, around = map(ir.from_proto, workers.map(run, (True, False)))
+    if weights:
+        both, inputs, outputs = inner.graph, inner.graph.inputs, inner.graph.outputs
+        inner.graph = ir.convenience.extract(both, inputs[:1], outputs[:2])
+        _inline(inner, "Block", ir.convenience.extract(both, inputs[1:], outputs[2:]), weights)
+    return around, _folded(inner)
+
+
+def only_view_shape(predictor: Predictor) -> Shape | None:
+    """The shape in which the network sees every image, if there is just one."""
+    scale, *others = predictor.settings.scales
+    return predictor.pipeline.view_shape((1, 1), scale) if predictor.settings.stretch and not others else None
+
+
+def _plain_copy(network: Network, dtype: torch.dtype) -> Network:
     """With layers of `dtype` that ONNX knows. In float32, it shares the parameters."""
     shared = {
         id(each): nn.Parameter(each.detach().to(dtype), requires_grad=False) for each in network.parameters()
@@ -38,32 +69,24 @@ def plain_copy(network: Network, dtype: torch.dtype) -> Network:
     return revert_batchnorm(copy.deepcopy(network, shared)).requires_grad_(False).to(dtype).eval()
 
 
-def trace_block(network: Network) -> ir.Model | None:
-    """The first of a `plain_copy`'s repeated blocks, if it has any."""
-    if not (blocks := _repeated_blocks(network)):
-        return None
-    tokens = next(blocks.parameters()).new_zeros(2, 19, network.backbone.channels)
-    return trace(blocks[0], tokens, (0, 1))
+def _trace_network(network: Network, dtype: torch.dtype, shape: Shape | None) -> ir.Model:
+    """For views of `shape`, or of any, which takes twice as long. `network` is used up.
 
-
-def trace_network(network: Network, block: Callable[[], ir.Model | None]) -> ir.Model:
-    """A `plain_copy`, which is used up: float32 `views` (N, 3, H, W) -> mask and tag logits.
-
-    `block` gives its `trace_block`, and is called as late as can be.
+    Of repeated blocks the first is traced beside the rest, with an input and an output of its own.
     """
-    dtype, blocks = next(network.parameters()).dtype, _repeated_blocks(network)
-    weights = [each.state_dict() for each in blocks]
+    # Sizes that are equal or 1 would be taken for constants, and so would a top-k pooling of one pixel.
+    views = torch.empty(2, 3, *shape or (17 * network.size_multiple, 23 * network.size_multiple))
+    module: nn.Module = _InPrecision(network, dtype)
+    examples = [(views, [0] if shape else [0, 2, 3])]
+    if blocks := _repeated_blocks(network):
+        module = _BesideBlock(module, blocks[0])
+        examples.append((torch.empty(3, 19, network.backbone.channels, dtype=dtype), [0, 1]))
     for number in range(len(blocks)):
         blocks[number] = _BlockStandIn()
-    # Sizes that are equal or 1 would be taken for constants, and so would a top-k pooling of one pixel.
-    views = torch.zeros(2, 3, 17 * network.size_multiple, 23 * network.size_multiple)
-    model = trace(_InPrecision(network, dtype), views, (0, 2, 3), input_names=["views"])
-    if body := block():
-        _inline(model, "Block", body, weights)
-    return _folded(model)
+    return trace(module, *examples, input_names=["views"])
 
 
-def trace_pipeline(predictor: Predictor) -> ir.Model:
+def _trace_pipeline(predictor: Predictor) -> ir.Model:
     """All that lies around the network, from `photos` to `mask`, `tags`, `maps` and `present`."""
     count, pipeline, pixels = len(predictor.classes), predictor.pipeline, predictor.pixels
     pipeline.network = _NetworkStandIn(count, predictor.network.size_multiple)  # type: ignore[assignment]
@@ -82,7 +105,7 @@ def trace_pipeline(predictor: Predictor) -> ir.Model:
     }
     images = torch.empty(2, 3 if is_rgb else 5 + max(pixels.bands or [0]), 701, 903)
     names = {"input_names": ["photos"], "output_names": list(ends)[1:]}
-    model = trace(_WholeModel(pipeline, pixels), images, (0, 2, 3) if is_rgb else range(4), **names)
+    model = trace(_WholeModel(pipeline, pixels), (images, (0, 2, 3) if is_rgb else range(4)), **names)
     model = _folded(model)
     for value, (dtype, shape, meaning) in zip(
         [*model.graph.inputs, *model.graph.outputs], ends.values(), strict=True
@@ -93,7 +116,7 @@ def trace_pipeline(predictor: Predictor) -> ir.Model:
 
 def join(pipeline: ir.Model, network: ir.Model, metadata: Mapping[str, str]) -> onnx.ModelProto:
     """The whole model, with the network's weights stored once. Both parts are used up."""
-    _inline(pipeline, "Network", network)
+    _inline(pipeline, "Network", network.graph)
     pipeline.metadata_props.update(metadata)
     pipeline.ir_version, pipeline.producer_name = _IR_VERSION, "wsseg"
     pipeline.graph.metadata_props.clear()
@@ -104,19 +127,18 @@ def join(pipeline: ir.Model, network: ir.Model, metadata: Mapping[str, str]) -> 
     return model
 
 
-def trace(module: nn.Module, example: Tensor, free: Sequence[int], **options: Any) -> ir.Model:
-    """`free` are the axes of the input that may have any size."""
+def trace(module: nn.Module, *examples: tuple[Tensor, Sequence[int]], **options: Any) -> ir.Model:
+    """Each input has an example, with those of its axes that may have any size."""
     # The exporter warns about its own internals, on which a user cannot act.
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        # A trace makes millions of objects, and little garbage.
-        with without_garbage_collection(), warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
                 module.eval(),
-                (example,),
-                dynamic_shapes=(dict.fromkeys(free, torch.export.Dim.DYNAMIC),),
+                tuple(example for example, _ in examples),
+                dynamic_shapes=[dict.fromkeys(free, torch.export.Dim.DYNAMIC) for _, free in examples],
                 opset_version=_OPSET,
                 custom_translation_table=translations(),
                 optimize=False,  # runtimes do that as they load a model
@@ -140,14 +162,14 @@ def _repeated_blocks(network: Network) -> nn.ModuleList:
     return getattr(getattr(network, "backbone", None), "repeated_blocks", nn.ModuleList())
 
 
-def _inline(model: ir.Model, name: str, body: ir.Model, weights: Sequence[Mapping[str, Tensor]] = ()) -> None:
+def _inline(model: ir.Model, name: str, body: ir.Graph, weights: Sequence[Mapping[str, Tensor]] = ()) -> None:
     """Put the nodes of `body` in the place of each stand-in of that `name`.
 
     They share its weights, but for those that `weights` has for each of them.
     """
     calls = [node for node in model.graph if (node.domain, node.op_type) == (_DOMAIN, name)]
-    for key in list(body.graph.initializers):
-        inner = body.graph.initializers.pop(key)
+    for key in list(body.initializers):
+        inner = body.initializers.pop(key)
         is_shared = not (weights and key in weights[0])
         for number, call in enumerate(calls):
             full_name = f"{name}/{key}" if is_shared else f"{name}{number}/{key}"
@@ -158,8 +180,8 @@ def _inline(model: ir.Model, name: str, body: ir.Model, weights: Sequence[Mappin
             call.resize_inputs(len(call.inputs) + 1)
             call.replace_input_with(len(call.inputs) - 1, model.graph.initializers[full_name])
         inner.const_value = None
-        body.graph.inputs.append(inner)
-    function = ir.Function(_DOMAIN, name, graph=body.graph, attributes=[])
+        body.inputs.append(inner)
+    function = ir.Function(_DOMAIN, name, graph=body, attributes=[])
     model.functions[function.identifier()] = function
     onnxscript.optimizer.inline(model)
     model.opset_imports.clear()
@@ -174,6 +196,17 @@ class _InPrecision(nn.Module):
     def forward(self, views: Tensor) -> list[Tensor]:
         with OpaqueResizing():
             return [logits.float() for logits in self.network(views.to(self.dtype))]
+
+
+class _BesideBlock(nn.Module):
+    """Two traces for the fixed cost of one."""
+
+    def __init__(self, rest: nn.Module, block: nn.Module) -> None:
+        super().__init__()
+        self.rest, self.block = rest, block
+
+    def forward(self, views: Tensor, tokens: Tensor) -> list[Tensor]:
+        return [*self.rest(views), self.block(tokens)]
 
 
 class _BlockStandIn(nn.Module):
