@@ -118,7 +118,7 @@ def test_name_cannot_lead_an_output_out_of_its_folder(tmp_path, document):
         ("images", {"file_name": "gone.jpg"}, "gone.jpg is missing"),
         ("images", {"file_name": "a.jpg"}, "listed twice"),
         ("images", {"id": 7}, "two images have the same id"),
-        ("images", {"height": 8, "width": 6}, "is 8x6 when upright, but its annotations are for 6x8"),
+        ("images", {"height": 8, "width": 6}, "b.jpg is 6x8, but the upright image is 8x6"),
         ("images", {"height": None}, "height and width must be whole numbers"),
         ("annotations", {"image_id": 8}, "the image id 8"),
         ("annotations", {"category_id": 2}, "the category id 2"),

@@ -73,7 +73,7 @@ CASES = {
     "XML entities": ("voc", XML, '<!DOCTYPE a [<!ENTITY b "c">]><annotation/>', "defines XML entities"),
     "JSON": ("coco", JSON, JSON_BYTES + 1, "a JSON file is 1024 MiB"),
     "JSON depth": ("coco", JSON, "[" * 10**6, "not valid JSON"),
-    "COCO's size": ("coco", JSON, coco_with({"width": 10**9}, [[0, 0, 9, 0, 9, 9]]), "for 1000000000x32"),
+    "COCO's size": ("coco", JSON, coco_with({"width": 10**9}, [[0, 0, 9, 0, 9, 9]]), "is 1000000000x32"),
     "outline": ("coco", JSON, coco_with({}, [[0, 0, 99, 99] * 20_000]), "limit of 2,000,000 pixels"),
 }
 

@@ -164,7 +164,7 @@ def reopened(root, checkpoint, **settings):
 def test_a_run_keeps_its_split_and_order_whatever_is_added(root, tmp_path):
     first = open_folder(root)
     before, checkpoint = sides(first), checkpoint_of(first)
-    first.write_split(tmp_path / "split.json")
+    (tmp_path / "split.json").write_bytes(first.split_json())
     for name in names_in(first, "train")[:10]:
         write_mask(root / "masks" / name, np.zeros((6, 8)))
     add_photos(root, "new.png")
@@ -183,7 +183,7 @@ def test_a_run_keeps_its_split_and_order_whatever_is_added(root, tmp_path):
 def test_new_labels_move_an_image_in_a_later_round_but_not_in_the_run_itself(root, tmp_path):
     first = open_folder(root)
     name = next(record.name for record in first.split("val") if record.tags)
-    first.write_split(tmp_path / "split.json")
+    (tmp_path / "split.json").write_bytes(first.split_json())
     write_mask(tmp_path / "few" / name, np.eye(6, 8))
     later = open_folder(root, train_masks=tmp_path / "few", split_from=tmp_path / "split.json")
     assert sides(later) == sides(first) | {name: "train"}

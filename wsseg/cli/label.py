@@ -129,7 +129,7 @@ def open_session(settings: SessionKeys) -> Iterator[Session]:
         folder = LabelFolder(labels, images.classes)
         folder.require_same(items)
         if not split_file.exists():
-            images.write_split(split_file)
+            write_atomically(split_file, images.split_json())
         command = functools.partial(_train_command, settings, data, images.background)
         yield Session(folder, items, start, open_run, command, images.background)
 

@@ -14,14 +14,13 @@ from typing import Any
 import numpy as np
 
 from wsseg.data.faults import Faults, summary, unless_faulty
-from wsseg.data.files import spread, stem_of, walk
+from wsseg.data.files import first_found, spread, stem_of, walk
 from wsseg.data.images import read_bands
 from wsseg.data.images.decoders import open_image
 from wsseg.data.images.pixels import PixelFormat
 from wsseg.data.masks import IGNORED, classes_in
 from wsseg.data.records import FileRecord, Record, Split
 from wsseg.data.run_split import SIDES, short_hash
-from wsseg.files import write_atomically
 
 _JPEG_SUFFIXES = (".jpg", ".jpeg")
 _PROBED, _MEASURED_DEEP, _MEASURED_PLAIN = 256, 64, 8  # images
@@ -56,6 +55,7 @@ class PhotoSet:
     origin: Mapping[str, str] = field(default_factory=dict)
     name_unread: Callable[[Sequence[Record]], str] | None = None
     chose_order: bool = False  # The order of the classes is wsseg's, and not the data's own.
+    folders_are_tags: bool = False
     copies: list[list[str]] | None = None  # the names of identical files, if the reader looked for them
     tile: int | None = None
     given_background: bool | None = None
@@ -75,7 +75,7 @@ class PhotoSet:
 
     def split_with_faults(self, name: str) -> Split:
         if name not in self._splits:
-            split = self._split_as_read(name)
+            split = self._read(name)
             # JPEGs have no range to measure, so scoring them still reads no other split.
             are_jpegs = all(record.name.lower().endswith(_JPEG_SUFFIXES) for record in _files(split.records))
             pixels = self.given_pixels if are_jpegs else self.pixels
@@ -83,15 +83,16 @@ class PhotoSet:
             self._splits[name] = replace(split, records=records)
         return self._splits[name]
 
-    def _split_as_read(self, name: str) -> Split:
+    def as_read(self, name: str) -> Split:
+        """The reader's own split. Empty if it cannot be read, as a set that is only scored needs no train."""
+        with unless_faulty():
+            return self._read(name)
+        return Split()
+
+    def _read(self, name: str) -> Split:
         if name not in self._as_read:
             self._as_read[name] = self.read_split(name)
         return self._as_read[name]
-
-    def _readable_splits(self, names: Iterable[str]) -> Iterator[list[Record]]:
-        for name in names:
-            with unless_faulty():  # A set that is only scored may have no train.
-                yield self._split_as_read(name).records
 
     def _finished(self, record: Record, pixels: PixelFormat) -> Record:
         """With what is only known of the whole set."""
@@ -108,7 +109,7 @@ class PhotoSet:
         """The given format, with what is measured on the training images: the range, if none is given."""
         if not self.measures_pixels:
             return self.given_pixels
-        records = next(filter(None, self._readable_splits(self.split_names)), [])
+        records = first_found(self.as_read(name).records for name in self.split_names) or []
         return self.given_pixels.measured(_sampled_values(_files(records), self.given_pixels))
 
     @cached_property
@@ -120,7 +121,8 @@ class PhotoSet:
         if self.given_background is not None:
             return self.given_background
         unlabelled, shared_out = [], 0
-        for records in self._readable_splits(reversed(self.split_names)):
+        for name in reversed(self.split_names):
+            records = self.as_read(name).records
             if len(self.classes) == 1 or not all(record.tags for record in records):
                 return True
             for mask in _sampled_masks(records):
@@ -147,9 +149,6 @@ class PhotoSet:
         record = {"classes": self.classes, "chose_order": self.chose_order, **self._names()}
         return json.dumps(record, indent=1).encode()
 
-    def write_split(self, path: Path) -> None:
-        write_atomically(path, self.split_json())
-
     def _names(self) -> dict[str, list[str]]:
         return {side: [record.name for record in self.split_with_faults(side).records] for side in SIDES}
 
@@ -167,7 +166,8 @@ def fingerprint(classes: Sequence[str], splits: Mapping[str, Iterable[Record]]) 
         for record in records:
             facts: list[object] = [name, record.name, record.tags, record.photo_digest()]
             facts.append("" if name == "train" else record.mask_digest())
-            facts += record.label_source.digest() if record.label_source else []
+            if source := record.label_source:
+                facts += [source.mask and source.mask.digest(), source.boxes, source.points]
             digest.update(json.dumps(facts).encode())
     return digest.hexdigest()[:16]
 

@@ -10,6 +10,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 from xml.etree import ElementTree
@@ -22,6 +23,7 @@ _SYSTEM_NAMES |= {"Thumbs.db", "desktop.ini"}
 _SAMPLE_BYTES = 1024
 
 Item = TypeVar("Item")
+Key = TypeVar("Key")
 
 
 def fold(text: str) -> str:
@@ -46,10 +48,10 @@ def first_found(results: Iterable[Item | None]) -> Item | None:
     return next(filter(None, results), None)
 
 
-def grouped(names: Iterable[str], key: Callable[[str], Item]) -> dict[Item, list[str]]:
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     groups = defaultdict(list)
-    for name in names:
-        groups[key(name)].append(name)
+    for item in items:
+        groups[key(item)].append(item)
     return dict(groups)
 
 
@@ -93,7 +95,9 @@ def walk(folder: Path, suffixes: Collection[str] | None = None) -> list[str]:
     while pending:
         directory, prefix, ancestors = pending.pop()
         with os.scandir(directory) as entries:
-            for entry in (entry for entry in entries if not is_system_name(entry.name)):
+            for entry in entries:
+                if is_system_name(entry.name):
+                    continue
                 # A link that leads nowhere counts as a file, so that it is reported as missing.
                 if os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir():
                     if (target := os.path.realpath(entry.path)) not in ancestors:
@@ -124,7 +128,7 @@ def find_copies(paths: Mapping[Item, str | Path]) -> list[list[Item]]:
     groups = [list(paths)]
     for test in (os.path.getsize, sample_digest, _whole_digest):
         alike = defaultdict(list)
-        for key in (key for group in groups for key in group):
+        for key in chain.from_iterable(groups):
             with suppress(OSError):  # The check names a missing file.
                 alike[test(paths[key])].append(key)
         groups = [group for result, group in alike.items() if result and len(group) > 1]

@@ -90,6 +90,7 @@ def open_folder(settings: FolderData, labels: UserLabels, own_run: RunSplit | No
     source.faults.warnings[:] = dict.fromkeys(source.faults.warnings)  # Each split's table gives the same.
     photo_set = PhotoSet(layout.classes.names, read_split, split_names, source.faults, origin)
     photo_set.chose_order, photo_set.copies = order == NATURAL_ORDER, copies
+    photo_set.folders_are_tags = layout.folders_are_tags
     return photo_set
 
 

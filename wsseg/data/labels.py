@@ -1,9 +1,8 @@
 """`data.train_masks`, `data.train_boxes` and `data.train_points`: labels to learn from, beside the tags."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from posixpath import splitext
 from typing import Any
@@ -61,25 +60,11 @@ class UserLabels:
         trained = () if self._labels_all else self._drawn
         return [dict.fromkeys(self._folder.scoring, "val"), dict.fromkeys(trained, "train")]
 
-    def added_to(self, photo_set: PhotoSet) -> Callable[[str], Split]:
-        """Its `read_split`, with the labels, the corrected tags and the masks that are kept for scoring."""
-        read_split = photo_set.read_split
+    def add_to(self, photo_set: PhotoSet) -> None:
+        """Give its splits the labels, the corrected tags and the masks that are kept for scoring."""
         if not (self.paths or self._faults.errors):
-            return read_split
-
-        @cache
-        def labelled() -> dict[str, Split]:
-            splits = {}
-            for name in photo_set.split_names:
-                with unless_faulty():  # It is raised when the split is asked for.
-                    split = read_split(name)
-                    splits[name] = Split(list(split.errors), list(split.warnings), list(split.records))
-            self._label(splits, photo_set.classes)
-            return splits
-
-        return lambda name: labelled().get(name) or read_split(name)
-
-    def _label(self, splits: Mapping[str, Split], classes: Sequence[str]) -> None:
+            return
+        splits, classes = {name: photo_set.as_read(name) for name in photo_set.split_names}, photo_set.classes
         train = splits.get("train", Split())
         # Where names repeat between splits, a label to train on is the training image's.
         self._read({one.name: one for split in (*splits.values(), train) for one in split.records}, classes)
@@ -190,7 +175,8 @@ def _places(found: _Found, records: _Records, kind: str, faults: Faults) -> dict
                     size = records[name].read_size()
                     require_fit(annotation.path, annotation.size or size, size)
                     annotation = annotation.in_pixels(*size)
-                    typed += [annotation] if annotation.is_typed else []
+                    if annotation.is_typed:
+                        typed.append(annotation)
                     sides.append(max(size))
                 places[name] += annotation.boxes() if kind == "boxes" else tuple(annotation.points)
     if typed:

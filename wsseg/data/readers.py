@@ -44,7 +44,8 @@ def open_dataset(
                 photo_set = open_coco(data, split.classes if split else ())
             case ShapesData():
                 photo_set = open_shapes(data)
-    photo_set.read_split = without_garbage_collection()(labels.added_to(photo_set))
+        photo_set.read_split = without_garbage_collection()(photo_set.read_split)
+        labels.add_to(photo_set)
     photo_set.tile = data.tile or None
     if data.background != "auto" or (split and split.sides is None):  # Formats 1 and 2 never inferred it.
         photo_set.given_background = data.background is not False

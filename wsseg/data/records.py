@@ -79,9 +79,6 @@ class LabelSource:
     is_exact: bool = False  # A blank mask was drawn so, and is not a tool's export of an untouched image.
     has_background: bool = True
 
-    def digest(self) -> list[object]:
-        return [self.mask and self.mask.digest(), self.boxes, self.points]
-
 
 @dataclass(frozen=True)
 class Record(ABC):

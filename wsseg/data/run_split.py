@@ -6,8 +6,7 @@ import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import product
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +58,7 @@ class RunSplit:
 
     @classmethod
     def read(cls, path: Path) -> RunSplit | None:
-        """From a file that `PhotoSet.write_split` wrote, a checkpoint, or a run's folder."""
+        """From a file of `PhotoSet.split_json`, a checkpoint, or a run's folder."""
         if path.suffix != ".json":
             from wsseg.checkpoint import read_checkpoint  # which imports torch
 
@@ -86,7 +85,9 @@ class RunSplit:
         Those versions drew each open image, or group, by its name alone, and knew fewer ways to give a split
         or a group. Of the splits that they can have made, the run's digests or `fingerprint` pick its own.
         """
-        candidates = [_plain_draw(entries, fraction, *knew) for knew in product((True, False), (False, True))]
+        unknown: list[dict] = [{"group": ""}, {}, {"group": "", "splits": set()}, {"splits": set()}]
+        views = ({name: replace(entry, **blanks) for name, entry in entries.items()} for blanks in unknown)
+        candidates = [_plain_draw(view, fraction) for view in views]
         trains = [{name for name in sides if "train" in sides[name]} for sides in candidates]
         if self.digests:
             trained = {name for name in entries if self._trained_on(root / name)}
@@ -98,23 +99,18 @@ class RunSplit:
         return candidates[misses.index(min(misses))]
 
 
-def _plain_draw(
-    entries: Mapping[str, Entry], fraction: float, knew_splits: bool, knew_groups: bool
-) -> dict[str, set[str]]:
-    keys = {name: entry.group if knew_groups and entry.group else name for name, entry in entries.items()}
-    given: dict[str, set[str]] = defaultdict(set)
-    for name, entry in entries.items() if knew_splits else ():
+def _plain_draw(entries: Mapping[str, Entry], fraction: float) -> dict[str, set[str]]:
+    keys = {name: entry.group or name for name, entry in entries.items()}
+    given, strata = defaultdict[str, set](set), defaultdict[str, set](set)
+    for name, entry in entries.items():
         given[keys[name]] |= entry.splits
-    strata: dict[str, set[str]] = defaultdict(set)
-    for name, entry in entries.items() if holds_out(entries) or not knew_splits else ():
-        strata[entry.stratum] |= set() if given[keys[name]] else {keys[name]}
-    held_out = {key for members in strata.values() for key in _drawn(sorted(members), fraction)}
-    return {
-        name: (knew_splits and entry.splits)
-        or set(sorted(given[keys[name]])[:1])
-        or {"val" if keys[name] in held_out else "train"}
-        for name, entry in entries.items()
-    }
+    for name, entry in entries.items():
+        if not given[keys[name]]:
+            strata[entry.stratum].add(keys[name])
+    share = fraction if holds_out(entries) else 0
+    val = {key for members in strata.values() for key in _drawn(sorted(members), share)}
+    sides = {key: min(given[key], default="val" if key in val else "train") for key in given}
+    return {name: entry.splits or {sides[keys[name]]} for name, entry in entries.items()}
 
 
 def _drawn(keys: Sequence[str], fraction: float) -> list[str]:

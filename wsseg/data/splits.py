@@ -84,17 +84,16 @@ def assign_splits(
     )
 
     # The given splits, and then each wish, spread to the rest of their units.
+    linked = [unit for unit in units if len(unit) > 1]
     for wish in ({}, *wishes):
         sides |= {name: {side} for name, side in wish.items() if name in entries and name not in sides}
-        for unit in (unit for unit in units if len(unit) > 1):
+        for unit in linked:
             if known := set().union(*(sides.get(name, ()) for name in unit)):
                 side = "train" if "train" in known else min(known)
                 sides |= {name: {side} for name in unit if name not in sides}
-    strata = defaultdict(list)
-    for unit in units if fraction and holds_out(entries) else ():
-        strata[entries[unit[0]].stratum].append(unit)
-    for members in strata.values():
-        sides |= {name: {"val"} for name in _hold_out(members, entries, sides, fraction)}
+    if fraction and holds_out(entries):
+        for members in grouped(units, lambda unit: entries[unit[0]].stratum).values():
+            sides |= {name: {"val"} for name in _hold_out(members, entries, sides, fraction)}
     return {name: sides.get(name, {"train"}) for name in entries}
 
 
@@ -128,10 +127,11 @@ def _hold_out(
         elif number < fraction or len(val) < target - leeway:
             take(unit)
     # With large units, or a tiny set, no choice may lie within the leeway. Then the nearest one wins.
-    for unit in sorted(too_large, key=len) if len(val) < target - leeway else ():
-        is_nearer = len(val) + len(unit) - target < target - len(val)
-        if (is_nearer or not val) and take(unit):
-            break
+    if len(val) < target - leeway:
+        for unit in sorted(too_large, key=len):
+            is_nearer = len(val) + len(unit) - target < target - len(val)
+            if (is_nearer or not val) and take(unit):
+                break
     return val
 
 

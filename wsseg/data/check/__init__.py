@@ -39,7 +39,7 @@ def check_dataset(
             findings += found
 
     records = [finding.record for finding in findings]
-    systematic = judge_masks(report, findings) + judge_labels(report, findings)
+    systematic = judge_masks(report, findings, photo_set.folders_are_tags) + judge_labels(report, findings)
     # A run that has begun with such masks must be able to go on.
     (report.errors if photo_set.measures_pixels else report.warnings).extend(systematic)
     report.warnings += predicted_truth(records)

@@ -15,7 +15,7 @@ from wsseg.data.files import find_copies, spread
 from wsseg.data.images import ANOTHER_RANGE, left_out, read_bands, verify_image
 from wsseg.data.images.decoders import Header
 from wsseg.data.images.pixels import sample_of
-from wsseg.data.masks import BEFORE_ROTATION, distinct_values, is_prediction, require_fit
+from wsseg.data.masks import distinct_values, is_prediction, require_fit
 from wsseg.data.records import FileRecord, Record
 from wsseg.progress import Progress
 from wsseg.workers import map_ahead
@@ -56,12 +56,9 @@ def _inspect(record: Record, decode: bool, is_scored: bool) -> tuple:
         return faults.errors, header, values
     with faults.collecting():
         header = verify_image(record.path, record.pixels, decode)
-        size, stated = header.size, record.labelled_size
-        if stated and stated != size:
-            raise ValueError(
-                f"{record.path} is {size[1]}x{size[0]} when upright, but its annotations are for "
-                f"{stated[1]}x{stated[0]}. {BEFORE_ROTATION if stated == size[::-1] else ''}"
-            )
+        size = header.size
+        if record.labelled_size:
+            require_fit(f"The annotation of {record.path}", record.labelled_size, size)
         # A mask file is always read. Outlines are drawn, and boxes read, only where they are scored.
         if record.mask and (decode or is_scored or record.mask_file):
             mask = record.mask.draw(lambda: size)
@@ -91,7 +88,7 @@ def judge_copies(report: Report, findings: Sequence[Finding], known: list[list[s
     for key, finding in zip(keys, files, strict=True):
         alike[first.get(key, key)].append(finding)
     leaked, disagreeing = [], []
-    for group in (group for group in alike.values() if len(group) > 1):
+    for group in alike.values():
         if len(examples := {one.split: one.record.name for one in group}) > 1:
             leaked.append(" = ".join(f"{name} ({split})" for split, name in examples.items()))
         if len(examples := {one.record.tags: one.record.name for one in group}) > 1:
@@ -129,12 +126,13 @@ def sampled_pixel_warnings(photo_set: PhotoSet, records: Sequence[Record]) -> li
 def _losses(findings: Sequence[Finding], photo_set: PhotoSet) -> list[str]:
     """What each header tells, and what a sample loses of the images that can lose more."""
     cases: dict[str, set[str]] = defaultdict(set)
-    doubtful = []
-    for _, record, _, header, _ in findings:
-        for text in left_out(header, record.pixels) if header else ():
+    readable = [(finding.record, finding.header) for finding in findings if finding.header]
+    for record, header in readable:
+        for text in left_out(header, record.pixels):
             cases[text].add(record.name)
-        if header and (header.has_alpha or header.is_deep or record.pixels.brightness):
-            doubtful.append(record)
+    doubtful = [
+        one for one, header in readable if header.has_alpha or header.is_deep or one.pixels.brightness
+    ]
     for record in spread(doubtful, _PROBED):
         with unless_faulty():
             pixels, bands = record.pixels, read_bands(record.path, record.pixels)

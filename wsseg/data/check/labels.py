@@ -24,7 +24,7 @@ _OVERHANG = 2  # pixels by which tools let a box reach over the edge
 _Shown = list[tuple[Record, set[int]]]  # the classes in each image's mask
 
 
-def judge_masks(report: Report, findings: Sequence[Finding]) -> list[str]:
+def judge_masks(report: Report, findings: Sequence[Finding], folders_are_tags: bool) -> list[str]:
     """Warns of single masks that contradict their tags. Gives the faults that concern the whole set."""
     masks: _Shown = []
     cases, totals, blank = defaultdict(list), Counter[str](), 0
@@ -46,7 +46,6 @@ def judge_masks(report: Report, findings: Sequence[Finding]) -> list[str]:
         "white is the class only in an image with one tag, and is otherwise ignored."
         for (split, fault), names in cases.items()
     ]
-    folders_are_tags = report.origin.get("Tags", "").startswith("the names of the folders")
     if folders_are_tags and blank >= max(_LEAST_MASKS, sum(bool(record.tags) for record, _ in masks) / 3):
         return [
             f"{blank:,} masks are blank, but their images lie in class folders. For folders of patients or "

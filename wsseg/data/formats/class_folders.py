@@ -84,7 +84,8 @@ def _leave_out_other_views(source: Source) -> None:
             others.append(main.get(dirname(folder), set()))
         if not (source.is_listed(top) or split_of(top) or holds_images(top)):
             others += [stems.get(end, set()) for end in endings_of(folder)[1:]]
-            others += [originals] if holds_results(top) else []
+            if holds_results(top):
+                others.append(originals)
         return any(stems[folder] <= each for each in others)
 
     if folders := set(filter(repeats, stems)):
@@ -120,7 +121,7 @@ def _places(source: Source) -> dict[str, tuple[str, str]]:
         return {path: (seconds[path], "".join(rest[:1])) for path, rest in parts.items()}
 
     sides = {path: splits[rest.pop(0)] if rest and rest[0] in splits else "" for path, rest in parts.items()}
-    for split in set(sides.values()) if splits else ():
+    for split in set(sides.values()):
         _unwrap([rest for path, rest in parts.items() if sides[path] == split], only_by_name=True)
     return {path: (sides[path], "".join(rest[:1])) for path, rest in parts.items()}
 
@@ -148,8 +149,9 @@ def _is_for_anomaly_detection(source: Source, places: dict[str, tuple[str, str]]
 
 def _adapt_anomaly_set(source: Source, entries: dict[str, Entry]) -> None:
     """Sound parts get blank masks. If only they are in train/, test images join them."""
-    for name, entry in entries.items() if any(source.owners.values()) else ():
-        entry.mask = None if entry.tags else Outlines(source.root / name)
+    if any(source.owners.values()):
+        for name, entry in entries.items():
+            entry.mask = None if entry.tags else Outlines(source.root / name)
     trained = [entry for entry in entries.values() if entry.splits <= {"train"}]
     tests = {name: entry for name, entry in entries.items() if "test" in entry.splits}
     if trained and tests and not any(entry.tags for entry in trained):
@@ -167,7 +169,9 @@ def merge_copies(source: Source, entries: dict[str, Entry], copies: list[list[st
     for group in copies:
         for first, *others in grouped(sorted(group), lambda name: frozenset(entries[name].splits)).values():
             kept = entries[first]
-            for name in others if any(entries[name].tags != kept.tags for name in others) else ():
+            if all(entries[name].tags == kept.tags for name in others):
+                continue
+            for name in others:
                 other = entries.pop(name)
                 kept.tags |= other.tags
                 if isinstance(other.mask, MaskFile):

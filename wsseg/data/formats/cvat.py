@@ -22,8 +22,9 @@ def read_cvat_xml(document: Element, path: Path, classes: ClassList, faults: Fau
         with faults.collecting(), parsing(f"{path}, image {name!r}"):
             size = int(image.attrib["height"]), int(image.attrib["width"])
             annotations[name] = annotation = Annotation(Path(f"{path}: {name}"), size)
-            for shape in (shape for shape in image if shape.tag != "tag"):
-                _add(annotation, classes.mask_value(shape.attrib["label"]), shape, *size)
+            for shape in image:
+                if shape.tag != "tag":
+                    _add(annotation, classes.mask_value(shape.attrib["label"]), shape, *size)
     return annotations
 
 

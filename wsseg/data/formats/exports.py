@@ -42,7 +42,11 @@ def read_export(path: Path, kind: str, classes: ClassList, faults: Faults) -> An
         # The file that names the classes may lie beside the folder that was given.
         is_inner = path.name in ("masks", "SegmentationClass", "labels") and path.is_dir()
         holders = [bundle, Bundle.top_of(path.parent)] if is_inner else [bundle]
-        if kind == "masks" and (named := _named_masks(holders, classes, faults)):
+        if (
+            kind == "masks"
+            and bundle.ending(*MASK_SUFFIXES)
+            and (named := _named_masks(holders, classes, faults))
+        ):
             return named
         before = len(faults.errors)
         annotations = _yolo(holders, classes, faults) or _documents(bundle, kind, classes, faults)
@@ -61,7 +65,7 @@ def read_export(path: Path, kind: str, classes: ClassList, faults: Faults) -> An
 def _named_masks(holders: list[Bundle], classes: ClassList, faults: Faults) -> Annotations | None:
     """The mask files of the first of `holders`, if a predictions.json or a label map names their values."""
     bundle = holders[0]
-    for holder in holders if bundle.ending(*MASK_SUFFIXES) else ():
+    for holder in holders:
         if _PREDICTIONS in holder.names and (holder is bundle or bundle.root.name == "masks"):
             faults.warnings.append(f"{bundle.root} holds a model's predictions, unless you corrected them.")
             with parsing(f"{holder.root / _PREDICTIONS} lists no classes, so its masks cannot be read"):

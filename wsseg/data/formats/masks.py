@@ -49,8 +49,8 @@ def read_cvat(source: Source, needs_marker: bool = True) -> Layout | None:
     layout = _by_masks(source, classes, f"in the order of {LABEL_MAP}", replace(own, classes=classes))
     for name in filter(re.compile(r"(.*/)?ImageSets/\w+/[^/]+\.txt").fullmatch, source.names):
         images, split = source.images_in(name), split_of(stem_of(name))
-        for image in images if split else ():
-            layout.entries[image].splits.add(split)
+        for image in images:
+            layout.entries[image].splits |= {split} - {""}
     return layout
 
 

@@ -77,8 +77,9 @@ def _layout(source: Source, tables: list[Table], renamed: Mapping[str, str]) -> 
         # Such a table lists only what has a mask. Another folder holds the images that are to be predicted.
         how += "; an image with no row, beside listed ones, has no tag"
         beside = set(map(dirname, entries))
-        for name in (name for name in source.images if dirname(name) in beside):
-            entries[name].mask = entries[name].mask or EncodedPixels(source.root / name)
+        for name in source.images:
+            if dirname(name) in beside:
+                entries[name].mask = entries[name].mask or EncodedPixels(source.root / name)
     _account_for_mask_files(source, entries)
     tags = f"{some_of([source.shown(source.take(table.path)) for table in tables])}, {how}"
     cure = ": add rows, which may have no tags" if columns else ", or one that is not filled in: write 0s"

@@ -92,7 +92,8 @@ def read_yolo_file(bundle: Bundle, file: str, names: YoloNames, classes: ClassLi
                 raise ValueError(f"it has the class {index:g}, which {names.file} does not list")
             value = classes.mask_value(names.names[int(index)])
             objects.append((value, np.reshape(shape, (-1, 2))))
-            for x, y, *visible in np.reshape(numbers[4:], (-1, int(pose[1]))).tolist() if pose else ():
+            key_points = np.reshape(numbers[4:], (-1, int(pose[1]))).tolist() if pose else []
+            for x, y, *visible in key_points:
                 if visible in ([], [2]) and (x or y):
                     annotation.add_points(value, (x, y))
     are_polygons = all(len(pairs) > 2 for _, pairs in objects)
@@ -122,18 +123,17 @@ def read_yolo(source: Source) -> Layout | None:
     has_polygons = any("masks" in annotation.kinds() for annotation in annotations.values())
 
     # An image with no file shows no object, unless its whole split, or else its folder, has none.
-    splits, entries = _yolo_splits(source, names), {}
-    parts = {name: min(splits[name]) if splits else dirname(name) for name in splits or source.images}
-    labelled = {parts[name] for name in files if name in parts}
-    for name in (name for name in parts if parts[name] in labelled):
+    splits = _yolo_splits(source, names)
+    parts = {name: min(splits[name]) for name in splits} or {name: dirname(name) for name in source.images}
+    labelled = {parts.get(name) for name in files}
+    entries = {name: Entry() for name in parts if parts[name] in labelled}
+    holds_some_out = splits and any("train" not in splits[name] for name in entries)  # Val may be train too.
+    for name, entry in entries.items():
         path = source.root / name
         own = annotations.get(name) or Annotation(path, mask=YoloMask(path))
-        mask = own.mask_to_learn() if has_polygons else None
-        boxes = partial(_in_pixels, own, path) if own.shapes else ()
-        entries[name] = Entry(own.tags(), mask=mask, boxes=boxes)
-    if any("train" not in splits[name] for name in entries if splits):  # Train may be given as val too.
-        for name, entry in entries.items():
-            entry.splits = splits[name]
+        entry.tags, entry.splits = own.tags(), splits[name] if holds_some_out else set()
+        entry.mask = own.mask_to_learn() if has_polygons else None
+        entry.boxes = partial(_in_pixels, own, path) if own.shapes else ()
     tags = f"YOLO's {'polygons' if has_polygons else 'boxes'}, of which an image with no label file has none"
     cure = f"Put them in a split of {names.file}, and give them label files"
     return Layout(classes, entries, tags, cure, f"in the order of {names.file}")

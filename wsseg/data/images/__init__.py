@@ -217,12 +217,14 @@ def _choose_bands(name: object, raster: Raster, header: Header, pixels: PixelFor
         return Bands(name, np.array(image), None, None, header, bool(alpha.min() < 255))
 
     gaps = [] if no_data is None else [no_data]
-    if header.has_alpha and header.is_tiff and header.bands not in (pixels.bands or ()):
-        # Sensors store near infrared as alpha too. Only a band of two levels marks no-data.
-        gaps += [alpha == 0] if ((alpha == 0) | (alpha == alpha.max())).mean() > 0.9 and alpha.any() else []
+    # Sensors store near infrared as alpha too. Only a band of two levels marks no-data.
+    is_spare_alpha = header.has_alpha and header.is_tiff and header.bands not in (pixels.bands or ())
+    if is_spare_alpha and alpha.any() and ((alpha == 0) | (alpha == alpha.max())).mean() > 0.9:
+        gaps.append(alpha == 0)
     indices = pixels.indices(values.shape[2] if pixels.bands else header.bands)
     values = values if indices == list(range(values.shape[2])) else values[..., indices]
-    gaps += [np.isnan(values).all(axis=2)] if values.dtype.kind == "f" else []
+    if values.dtype.kind == "f":
+        gaps.append(np.isnan(values).all(axis=2))
     no_data = np.logical_or.reduce(gaps) if any(gap.any() for gap in gaps) else None
     return Bands(name, values, no_data, white, header)
 

@@ -181,19 +181,6 @@ def _probe(masks: Mapping[str, MaskFile], tags: _Tags) -> list[tuple[int, np.nda
     return samples
 
 
-def looks_like_mask(path: Path) -> bool:
-    """Whether a file holds a few flat colours, or black and white with soft edges, as no photograph does."""
-    with unless_faulty(), open_image(path) as decoder:
-        values = decoder.read().values
-        small = np.nan_to_num(values[:: len(values) // 128 + 1, :: values.shape[1] // 128 + 1, :3])
-        levels = small.max(2) if small.shape[2] > 2 else small[..., 0]
-        if small.shape[2] > 2 and np.ptp(small, axis=2).max() > 16:
-            return small.dtype == np.uint8 and 1 < len(distinct_levels(small)[0]) <= min(32, levels.size // 8)
-        is_two_tone = small.dtype == np.uint8 and np.mean((levels < 8) | (levels > 247)) > 0.75
-        return bool(is_two_tone) or len(np.unique(levels)) <= min(12, levels.size // 8)
-    return path.suffix.lower() == ".mat"
-
-
 def read_sbd(path: Path) -> tuple[np.ndarray, list[int]]:
     """The (H, W) values in one of SBD's MATLAB files and, if they are objects, each one's mask value."""
     from scipy.io import loadmat

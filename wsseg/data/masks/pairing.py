@@ -8,11 +8,15 @@ from functools import lru_cache
 from pathlib import Path
 from posixpath import basename, dirname, splitext
 
+import numpy as np
+
 from wsseg.data.classes import ClassList
 from wsseg.data.faults import some_of, unless_faulty
 from wsseg.data.files import first_found, fold, grouped, spread, stem_of
 from wsseg.data.images import photo_size
-from wsseg.data.masks.files import MaskFile, looks_like_mask
+from wsseg.data.images.decoders import open_image
+from wsseg.data.masks.files import MaskFile
+from wsseg.data.masks.legends import distinct_levels
 from wsseg.data.names import IMAGE_MARK, MASK_MARK, FileIndex, holds_masks, own_folders
 
 _PROBED = 5
@@ -48,18 +52,19 @@ def find_masks(root: Path, files: Sequence[str]) -> dict[str, str]:
 def doubtful_masks(root: Path, images: Sequence[str]) -> Iterator[str]:
     """Masks that are named after images: with an unknown ending, as `a_unet.png`, or in an unknown folder."""
     by_stem = grouped(sorted(images), stem_of)
-    series: dict[str, dict[str, str]] = defaultdict(dict)  # each file's image, or ""
+    series: dict[str, dict[str, str]] = defaultdict(dict)  # by ending or top folder: each file's image, or ""
     for stem, names in by_stem.items():
         start, _, ending = stem.replace("-", "_").rpartition("_")
         if ending.isalpha() and (owners := by_stem.get(stem[: len(start)])):
             series[ending] |= dict.fromkeys(names, owners[0])
-        for name in (name for name in names if "/" in name):
-            top = name[: name.index("/") + 1]
-            others = [other for other in (names[0], names[-1]) if not other.startswith(top)]
-            series[top][name] = others[0] if others and name.lower().endswith(".png") else ""
-    for owner_of in (each for each in series.values() if all(each.values())):
-        masks = _if_masks(root, sorted(owner_of))
-        yield from [] if _if_masks(root, [owner_of[name] for name in masks]) else masks
+        for name in names:
+            if top := name[: name.find("/") + 1]:
+                others = [other for other in (names[0], names[-1]) if not other.startswith(top)]
+                series[top][name] = others[0] if others and name.lower().endswith(".png") else ""
+    for image_of in series.values():
+        masks = _if_masks(root, sorted(image_of)) if all(image_of.values()) else []
+        if not _if_masks(root, [image_of[name] for name in masks]):
+            yield from masks
 
 
 def masks_among(root: Path, names: Sequence[str]) -> list[str]:
@@ -114,4 +119,17 @@ def _have_one_size(root: Path, names: list[str]) -> bool:
 def _if_masks(root: Path, names: list[str], share: float = 0.5) -> list[str]:
     """All the names, if more than that share of a sample of them look like masks."""
     sample = spread(names, _PROBED)
-    return names if sum(looks_like_mask(root / name) for name in sample) > share * len(sample) else []
+    return names if sum(_looks_like_mask(root / name) for name in sample) > share * len(sample) else []
+
+
+def _looks_like_mask(path: Path) -> bool:
+    """Whether a file holds a few flat colours, or black and white with soft edges, as no photograph does."""
+    with unless_faulty(), open_image(path) as decoder:
+        values = decoder.read().values
+        small = np.nan_to_num(values[:: len(values) // 128 + 1, :: values.shape[1] // 128 + 1, :3])
+        levels = small.max(2) if small.shape[2] > 2 else small[..., 0]
+        if small.shape[2] > 2 and np.ptp(small, axis=2).max() > 16:
+            return small.dtype == np.uint8 and 1 < len(distinct_levels(small)[0]) <= min(32, levels.size // 8)
+        is_two_tone = small.dtype == np.uint8 and np.mean((levels < 8) | (levels > 247)) > 0.75
+        return bool(is_two_tone) or len(np.unique(levels)) <= min(12, levels.size // 8)
+    return path.suffix.lower() == ".mat"

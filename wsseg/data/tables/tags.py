@@ -55,14 +55,15 @@ class Table:
         self._account_for_columns()
 
         separator = _SEPARATORS.get(keys.tag_separator or "", keys.tag_separator)
-        for row in (row for _, row in self.rows if row.surplus):
-            if (last := self.sheet.columns[-1]) in self.roles.tags:
+        for _, row in self.rows:
+            if row.surplus and (last := self.sheet.columns[-1]) in self.roles.tags:
                 row.cells[last] = (separator or ",").join([row.cells[last], *row.surplus])
-            else:
+            elif row.surplus:
                 self.fault(row, " has more cells than the header. Put its cells in quotes.")
         self._tags_in = self._parse_cells(separator)
         self.names = {*self.roles.flags, *(tag for tags in self._tags_in.values() for tag in tags)}
-        self.names |= {"object"} if self.roles.runs and not self.roles.tags else set()
+        if self.roles.runs and not self.roles.tags:  # A table of masks may name no class.
+            self.names.add("object")
         advice = " Name their column with data.columns.tags, and what separates them with data.tag_separator."
         require_class_count(len(set(map(class_key, self.names)) - source.negatives), path, advice)
 
@@ -74,7 +75,7 @@ class Table:
         if is_unlikely or (roles.runs and row.cell(roles.runs) in ("", "-1")):
             return []  # The row says that its class is absent.
         written = [tag for column in roles.tags for tag in self._tags_in[row.cells[column]]]
-        return written if roles.tags else list(self.names)  # A table of masks may name no class.
+        return written if roles.tags else list(self.names)
 
     def filled_rows(self) -> _Rows:
         """Without Label Studio's open tasks, and without blank rows where others write their 0s."""
