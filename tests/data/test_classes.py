@@ -25,6 +25,11 @@ def test_numbers_keep_their_order(root, ordered):
     assert open_folder(root, "image,tags\na,{2}\nb,{0}\nc,{1}".format(*ordered)).classes == ordered
 
 
+def test_a_number_that_pandas_made_a_float_is_the_same_class(root):
+    records = open_folder(root, "image,tags\na,2\nb,2.0\nc,10", val_fraction=0).split("train")
+    assert [record.tags for record in records] == [(0,), (0,), (1,)]
+
+
 @pytest.mark.parametrize("mark", ["\uff0c", "\u3001", "\uff1b"])
 def test_full_width_marks_separate_tags(root, mark):
     assert open_folder(root, f"image,tags\na,猫{mark}犬\nb,犬\nc,").classes == ("犬", "猫")
@@ -43,7 +48,9 @@ def test_a_mark_for_an_empty_cell_is_a_class_only_if_listed(root, mark):
     assert tags_by_photo(open_folder(root, None, f"dog\n{mark}"))["b.jpg"] == {mark}
 
 
-@pytest.mark.parametrize("heading", ["fold", "kfold", "Reviewed", "is_duplicate", "holdout"])
+@pytest.mark.parametrize(
+    "heading", ["fold", "kfold", "Reviewed", "is_duplicate", "holdout", "test_set", "split_idx"]
+)
 def test_bookkeeping_is_a_class_only_if_listed(root, heading):
     photo_set = open_folder(root, f"image,dent,{heading}\na,1,0\nb,0,1\nc,1,1")
     assert photo_set.classes == ("dent",)

@@ -204,6 +204,17 @@ def test_percentages_are_refused(root, tmp_path):
     the_one(check_folder(root, train_boxes=path).errors, "percentages")
 
 
+@pytest.mark.parametrize(
+    ("bbox", "cause"), [([0.1, 0.2, 0.5, 0.5], "fractions"), ([12.5, 8, 60, 31], "percent")]
+)
+def test_an_export_in_other_units_is_refused_too(root, tmp_path, bbox, cause):
+    add_photos(root, "a.jpg", size=(400, 300))
+    document = json.loads(coco(tmp_path).read_text())
+    document["images"][0] |= {"width": 400, "height": 300}
+    document["annotations"] = [{"image_id": 0, "category_id": 1, "bbox": bbox}] * 10
+    the_one(check_folder(root, train_boxes=write(tmp_path / "units.json", document)).errors, cause)
+
+
 def test_labels_from_before_the_exif_rotation_are_refused(root, tmp_path):
     exif = Image.Exif()
     exif[274] = 8

@@ -277,6 +277,13 @@ def test_declared_no_data_is_neither_seen_nor_scored(tmp_path, kind):
     assert np.array_equal(record.read_photo(), image)
 
 
+def test_a_dicom_s_padding_is_no_data(tmp_path):
+    write_mask(tmp_path / "masks/a.png", np.ones(GREY.shape))
+    scan = dicom(np.where(COLLAR, 7, GREY.astype("u2") + 1000).astype("u2"), PixelPaddingValue=7)
+    (record,) = one_image(tmp_path, scan).split("train")
+    assert record.pixels.range[0] > 1000 and np.array_equal(record.read_mask(), np.where(COLLAR, 255, 1))
+
+
 @pytest.mark.parametrize(
     ("dtype", "gap"), [("i1", -1), ("u2", 9999), ("i4", -9999), ("u8", 9999), ("f2", np.nan), ("f8", -9999)]
 )

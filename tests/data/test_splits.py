@@ -87,6 +87,8 @@ def test_copies_stay_together_by_their_whole_content(tmp_path):
     [
         [f"crack/{{}}_png.rf.{digit * 32}.jpg" for digit in "abc"],
         ["crack/{}.jpg", "crack/{}_flip.jpg", "crack/{}_rot90_hflip.jpg", "crack/{} - Copy (2).jpg"],
+        ["crack/{}.jpg", "crack/{}_blur.jpg", "crack/{} (1).jpg", "crack/{}_0_4821.jpg"],
+        ["crack/{}.jpg", f"crack/output/crack_original_{{}}.jpg_{'ab' * 16}.jpg"],
         ["crack/{}.jpg", "crack/more/aug_3_{}.png"],
     ],
 )
@@ -98,12 +100,24 @@ def test_augmented_copies_stay_together(tmp_path, patterns):
     assert "val" in split.values()
 
 
-@pytest.mark.parametrize("heading", ["patient_id", "Subject", "Part No.", "scene", "plant_id"])
+@pytest.mark.parametrize(
+    "heading", ["patient_id", "Subject", "Part No.", "scene", "plant_id", "StudyInstanceUID"]
+)
 def test_a_column_of_groups_needs_no_key(root, heading):
     photo_set = open_folder(root, table(NAMES, **{heading: lambda n: f"G{n // 5}"}))
     assert len({(int(name[:-4]) // 5, side) for name, side in sides(photo_set).items()}) == 12
     assert len(photo_set.split("val")) == 10 and photo_set.faults.warnings == []
     assert sides(open_folder(root, columns={"group": False})) == sides(open_folder(root, table(NAMES)))
+
+
+def test_of_a_part_and_its_scene_the_scene_is_held_out_whole(root):
+    split = sides(open_folder(root, table(NAMES, part_id=lambda n: n // 2, scene=lambda n: n // 6)))
+    assert len({(int(name[:-4]) // 6, side) for name, side in split.items()}) == 10
+
+
+def test_a_series_of_downloads_is_not_one_image(tmp_path):
+    add_photos(tmp_path, "cat/a.jpg", *(f"{tag}/a ({n}).jpg" for tag in ("cat", "dog") for n in range(30)))
+    assert {record.tags for record in open_folder(tmp_path).split("val")} == {(0,), (1,)}
 
 
 def test_split_folders_count_beside_a_table(tmp_path):

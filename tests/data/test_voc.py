@@ -100,6 +100,12 @@ def test_difficult_objects_are_tags_and_parts_are_not(root, encoding):
     assert record.read_boxes() == [Box(14, 0, 1, 10, 20), Box(11, 2.5, 0, 9, 9, difficult=True)]
 
 
+def test_a_box_that_cvat_turned_may_start_outside_the_image(root):
+    turn = "<attributes><attribute><name>rotation</name><value>90</value></attribute></attributes>"
+    annotate(root, thing("dog", (11, -5, 14, 14), turn))
+    assert open_voc(root).split("val")[0].read_boxes() == [Box(11, 2, 2, 22, 6)]
+
+
 def test_own_classes(root):
     (root / "classes.txt").write_text("background\nbird\nbicycle\naeroplane\nkite\n")
     annotate(root, thing("kite"), thing("bird"))

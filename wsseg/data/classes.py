@@ -13,6 +13,7 @@ from wsseg.data.masks import IGNORED
 
 # Pasted text brings these along, and no editor shows them.
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u00ad"))
+_POINT_ZERO = re.compile(r"^(-?\d+)\.0$")
 # What labelling tools call the mask values 0 and 255.
 _NOT_CLASSES = {"", "background", "_background_", "__background__", "__ignore__"}
 _IGNORED_NAMES = {"__ignore__", "ignored", "ignore", "ignore*", "void", "unlabeled", "unlabelled"}
@@ -24,8 +25,8 @@ def tidy(text: str) -> str:
 
 @lru_cache(maxsize=4096)
 def class_key(name: str) -> str:
-    """Equal for spellings that differ only in case, spacing or the encoding of accents."""
-    return fold(tidy(name))
+    """Equal for spellings that differ only in case, spacing or encoding, or as pandas turns 2 into 2.0."""
+    return _POINT_ZERO.sub(r"\1", fold(tidy(name)))
 
 
 def is_class(name: str) -> bool:

@@ -13,7 +13,6 @@ from wsseg.data.dataset import PhotoSet
 from wsseg.data.faults import LISTED, Faults, some_of, unless_faulty
 from wsseg.data.files import given_path, texts
 from wsseg.data.formats.annotation import Annotation
-from wsseg.data.formats.coordinates import judge_units
 from wsseg.data.formats.exports import read_export
 from wsseg.data.images import IMAGE_SUFFIXES
 from wsseg.data.labels_folder import MARKER, SPLIT, LabelsFolder
@@ -167,7 +166,7 @@ def _masks(found: _Found, records: _Records, classes: ClassList, faults: Faults)
 
 def _places(found: _Found, records: _Records, kind: str, faults: Faults) -> dict[str, tuple]:
     """Each image's boxes or points, in its pixels."""
-    places, typed, sides = defaultdict[str, tuple](tuple), [], []
+    places, sides, is_typed = defaultdict[str, tuple](tuple), [], False
     for name, annotations in found.items():
         with faults.collecting():
             for annotation in annotations.values():
@@ -175,12 +174,26 @@ def _places(found: _Found, records: _Records, kind: str, faults: Faults) -> dict
                     size = records[name].read_size()
                     require_fit(annotation.path, annotation.size or size, size)
                     annotation = annotation.in_pixels(*size)
-                    if annotation.is_typed:
-                        typed.append(annotation)
+                    is_typed |= annotation.is_typed
                     sides.append(max(size))
                 places[name] += annotation.boxes() if kind == "boxes" else tuple(annotation.points)
-    if typed:
-        judge_units(typed, min(sides), faults)
+    if numbers := [number for own in places.values() for place in own for number in place[1:5]]:
+        _judge_units(f"data.train_{kind}", numbers, min(sides), is_typed, faults)
     # No box means no object, unless a tagged image has none: the tool then lists untouched images.
-    lists_all = not typed and any(records[name].tags for name in places if not places[name])
+    lists_all = not is_typed and any(records[name].tags for name in places if not places[name])
     return {name: own for name, own in places.items() if own or (kind == "boxes" and not lists_all)}
+
+
+def _judge_units(key: str, numbers: list[float], least_side: int, is_typed: bool, faults: Faults) -> None:
+    """Refuse fractions and percentages. `least_side` is the longer side of the smallest image.
+
+    Tools seldom write them, so an export takes more boxes to tell than a table that was typed.
+    """
+    if max(numbers) <= 1 and set(numbers) - {0, 1}:
+        faults.errors.append(f"{key}: no coordinate is above 1. Give pixels, not fractions of the image.")
+    elif max(numbers) <= 100 and least_side >= 200 and len(numbers) >= (8 if is_typed else 40):
+        cause = f"{key} seems to hold percentages: none is above 100, in images of {least_side:,} pixels."
+        if any(number % 1 for number in numbers):
+            faults.errors.append(f"{cause} Give pixels; if they are pixels, round them.")
+        else:
+            faults.warnings.append(f"{cause} They are read as pixels.")

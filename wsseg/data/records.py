@@ -198,7 +198,7 @@ class FileRecord(Record):
         return self.mask.digest() if self.mask else ""
 
     def _without_no_data(self, mask: np.ndarray) -> np.ndarray:
-        if self.name.lower().endswith((".tif", ".tiff")):  # No other file declares any.
+        if not self.name.lower().endswith((".jpg", ".jpeg", ".png")):  # They declare none.
             with open_image(self.path) as decoder:
                 may_lack_data = decoder.header.may_lack_data
             no_data = read_bands(self.path, self.pixels).no_data if may_lack_data else None

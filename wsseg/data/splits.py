@@ -3,12 +3,12 @@
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from posixpath import dirname
 
 from wsseg.data.faults import Faults
-from wsseg.data.files import fold, grouped, stem_of
+from wsseg.data.files import first_found, fold, grouped, stem_of
 from wsseg.data.masks.files import MaskFile
 from wsseg.data.names import ROBOFLOW_UPLOAD
 from wsseg.data.records import Boxes, MaskSource
@@ -18,8 +18,11 @@ _FLIP = r"[hv]?flip(?:ped)?(?:[ _-]?(?:h|v|lr|ud|horizontal|vertical))?"
 _CHANGE = rf"(?:aug|augmented|{_FLIP}|mirrored|rot|rotated?|copy)"
 _AUGMENTED = re.compile(
     rf"^{_CHANGE}(?:[ _-]?\d+)?[ _-](?=.)|(?<=.)(?:[ _.-]+{_CHANGE}(?:[ _-]?\d+| \(\d+\))?)+$"
+    r"|^.+_original_|\.[a-z]{3,4}_[0-9a-f-]{32,36}$"  # Augmentor's
 )
+_WORD_END = re.compile("[ _.-]")
 _MOST_COPIES = 200  # More names with one source, as in `img_aug_1` to `img_aug_9999`, only count the images.
+_MOST_VARIANTS = 12  # `a_blur` and `a_2` beside `a`; more are a series, as `download (40)` is.
 _FEW_MASKS = 30
 
 
@@ -73,7 +76,7 @@ def assign_splits(
     groups = grouped(entries, lambda name: entries[name].group)
     groups.pop("", None)
     sources = _augmented_copies(list(entries))
-    units = _connected(entries, [*groups.values(), *sources.values(), *copies])
+    units = _connected(entries, [*groups.values(), *sources.values(), *_variants(entries), *copies])
     sides = {name: entry.splits for name, entry in entries.items() if entry.splits}
     families = groups | {names[0]: names for names in sources.values()}
     given = {key: set().union(*(entries[name].splits for name in names)) for key, names in families.items()}
@@ -155,6 +158,18 @@ def _augmented_copies(names: Sequence[str]) -> dict[tuple[str, str], list[str]]:
         members += [name for name in namesakes if len(namesakes) == 1 or dirname(name) == folder]
     most = min(_MOST_COPIES, len(names) / 2)
     return {key: members for key, members in sources.items() if len(members) <= most}
+
+
+def _variants(names: Collection[str]) -> list[list[str]]:
+    """Each image with those whose names go on from its own, as `a_blur.jpg` does from `a.jpg`."""
+    by_stem = {name.rpartition(".")[0]: name for name in sorted(names)}
+    families = defaultdict(list)
+    for stem, name in by_stem.items():
+        starts = (stem[: mark.start()] for mark in _WORD_END.finditer(stem, stem.rfind("/") + 1))
+        if original := first_found(map(by_stem.get, starts)):
+            families[original].append(name)
+    most = min(_MOST_VARIANTS, len(names) / 10)
+    return [[original, *others] for original, others in families.items() if len(others) <= most]
 
 
 def _connected(names: Iterable[str], links: Iterable[Sequence[str]]) -> list[list[str]]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from wsseg.data.classes import ClassList
@@ -71,18 +71,3 @@ def _number(text: str, decimal_marks: set[str]) -> float:
         if math.isfinite(number := float(text.replace(",", ".").replace("\N{MINUS SIGN}", "-"))):
             return number
     raise ValueError(f"{text[:40]!r} is not a number of pixels")
-
-
-def judge_units(annotations: Collection[Annotation], least_side: int, faults: Faults) -> None:
-    """Refuse a table in fractions or percentages. `least_side` is the longer side of its smallest image."""
-    table = next(iter(annotations)).path.name
-    places = [place for annotation in annotations for place in (*annotation.boxes(), *annotation.points)]
-    numbers = [number for place in places for number in place[1:5]]
-    if max(numbers) <= 1 and set(numbers) - {0, 1}:
-        faults.errors.append(f"{table}: no coordinate is above 1. Give pixels, not fractions of the image.")
-    elif max(numbers) <= 100 and least_side >= 200 and len(numbers) >= 8:
-        cause = f"{table} seems to hold percentages: none is above 100, in images of {least_side:,} pixels."
-        if any(number % 1 for number in numbers):
-            faults.errors.append(f"{cause} Give pixels; if they are pixels, round them.")
-        else:
-            faults.warnings.append(f"{cause} They are read as pixels.")

@@ -39,7 +39,7 @@ def read_imagefolder(source: Source) -> Layout | None:
     except NoTags:  # It holds captions, say, and the folders' names are the tags.
         return None
     listed = enumerate(source.listed.names if source.listed else ())  # Its numbers count them from 0.
-    numbered = {f"{number}{end}": name for number, name in listed for end in ("", ".0")}
+    numbered = {str(number): name for number, name in listed}
     layout = _layout(source, tables, {} if any(map(source.is_listed, numbered)) else numbered)
     if all(name.isdecimal() for name in layout.classes.names):
         source.faults.warnings.append("The classes are numbers. Name them in classes.txt, from 0 on.")
@@ -52,13 +52,13 @@ def read_roboflow(source: Source) -> Layout | None:
     if any(re.search(rb"(?i)pixel[ _-]?value", source.read(name)) for name in names):
         return read_roboflow_masks(source, names)
     tables = [Table(source, source.root / name, dirname(name)) for name in names]
-    return _layout(source, tables, {"Unlabeled": ""}) if tables else None
+    return _layout(source, tables, {"unlabeled": ""}) if tables else None
 
 
 def _layout(source: Source, tables: list[Table], renamed: Mapping[str, str]) -> Layout:
-    """`renamed` replaces some tags."""
+    """`renamed` replaces the tags with some keys."""
     path, roles, entries = tables[0].path, tables[0].roles, defaultdict[str, Entry](Entry)
-    names = {tag: renamed.get(tag, tag) for table in tables for tag in table.names}
+    names = {tag: renamed.get(class_key(tag), tag) for table in tables for tag in table.names}
     classes = source.classes(names.values(), path)
     labels = {tag: label for tag, name in names.items() if (label := classes.index(name)) is not None}
     for table in tables:
@@ -66,7 +66,7 @@ def _layout(source: Source, tables: list[Table], renamed: Mapping[str, str]) -> 
         # Of several tables, each may be named for its split.
         split = first_found(map(split_of, words_of(table.path.stem))) if len(tables) > 1 else ""
         _add_rows(table, entries, labels, len(classes.names), split or "")
-    if set(classes.names) in ({"0", "1"}, {"0.0", "1.0"}) and not source.listed:
+    if set(map(class_key, classes.names)) == {"0", "1"} and not source.listed:
         source.faults.warnings.append(
             f"{path.name}: the tags 0 and 1 are read as two classes. If 0 means none, put the class's "
             f"name at the head of that column, or give data.negative_tags=[{classes.names[0]}]."
@@ -93,8 +93,7 @@ def _add_rows(table: Table, entries: dict[str, Entry], labels: _Labels, count: i
     for image, row in table.filled_rows():
         entry, own = entries[image], [labels[tag] for tag in table.tags(row) if tag in labels]
         entry.tags.update(own)
-        # pandas makes floats of a column with gaps.
-        entry.group = entry.group or class_key(row.cell(roles.group)).removesuffix(".0")
+        entry.group = entry.group or class_key(row.cell(roles.group))
         if (split := split_in(roles.split, row.cell(roles.split))) is None:
             table.fault(row, f": the split is {row.cell(roles.split)[:40]!r}, not train, val or test.")
         entry.splits |= {split or usual_split} - {""}

@@ -49,8 +49,9 @@ def read_voc_xml(document: Element, path: Path, classes: ClassList) -> Annotatio
             x0, y0, x1, y1 = map(float, edges)
             degrees = item.findtext("attributes/attribute[name='rotation']/value")  # CVAT's
             is_hard = item.findtext("difficult", "").strip().lower() in ("1", "true")
-            # VOC counts pixels from 1 and includes both ends.
-            annotation.add_box(value, (max(x0 - 1, 0), max(y0 - 1, 0), x1, y1), degrees, is_hard=is_hard)
+            # VOC counts pixels from 1 and includes both ends. A turned box may start outside the image.
+            start = (x0 - 1, y0 - 1) if float(degrees or 0) else (max(x0 - 1, 0), max(y0 - 1, 0))
+            annotation.add_box(value, (*start, x1, y1), degrees, is_hard=is_hard)
     return annotation
 
 

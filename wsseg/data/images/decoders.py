@@ -252,7 +252,11 @@ class DicomDecoder:
         bands = 3 if has_palette else scan.SamplesPerPixel
         self.transform = self._transform() if bands == 1 else None
         is_deep = (scan.BitsAllocated > 8 and not has_palette) or self.transform is not None
-        self.header = Header((scan.Rows, scan.Columns), bands, int(scan.get("NumberOfFrames") or 1), is_deep)
+        pages = int(scan.get("NumberOfFrames") or 1)
+        self.padding = scan.get("PixelPaddingValue") if bands == 1 else None  # as round a CT's circle
+        self.header = Header(
+            (scan.Rows, scan.Columns), bands, pages, is_deep, may_lack_data=self.padding is not None
+        )
 
     def _transform(self) -> Any:
         """What gives the modality's units, such as Hounsfield's. None if the stored values are in them."""
@@ -269,6 +273,8 @@ class DicomDecoder:
         from pydicom.pixels import apply_color_lut, apply_modality_lut
 
         values: Any = self.scan.pixel_array
+        size, bands, pages = self.header[:3]
+        no_data = None if self.padding is None else (values == self.padding).reshape(pages, *size).all(axis=0)
         white = 2**self.scan.BitsStored - 1 if values.dtype.kind != "f" else 1
         ends = np.array([0, white]) - (white + 1) // 2 * (values.dtype.kind == "i")
         if self.model == "PALETTE COLOR":
@@ -279,9 +285,10 @@ class DicomDecoder:
             ends = apply_modality_lut(ends, self.transform).astype(np.float32)
         if self.model == "MONOCHROME1":  # The lowest value is white.
             values = ends.sum().item() - values
-        size, bands, pages = self.header[:3]
         values = np.moveaxis(values.reshape(pages, *size, bands), 0, 2).reshape(*size, -1)
-        return Raster(values, white=white if 255 < white < 65535 or self.transform is not None else None)
+        return Raster(
+            values, no_data, None, white if 255 < white < 65535 or self.transform is not None else None
+        )
 
     def is_whole(self) -> bool:
         bits = math.prod(self.header.size) * self.header.pages * self.header.bands * self.scan.BitsAllocated

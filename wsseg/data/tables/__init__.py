@@ -16,7 +16,7 @@ from wsseg.data.limits import MAX_CELL
 # In order of preference, as `heading` spells them.
 IMAGE_HEADINGS = (
     *("image", "images", "imagepath", "imagefile", "imagename", "filename", "filepath", "file", "path"),
-    *("photo", "img", "imageid", "imageindex", "imagefilename", "imgpath", "imgname", "fname"),
+    *("photo", "img", "imageid", "imageindex", "imagefilename", "imgpath", "imgname", "fname", "url"),
 )
 WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 # How R, pandas, spreadsheets and databases write an empty cell.

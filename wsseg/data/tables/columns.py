@@ -23,9 +23,11 @@ _MAYBE_SPLITS = ("set", "dataset", "partition", "phase", "usage", "fold", "stage
 _SPLIT_FLAGS = {start + name: split for start in ("is", "in") for name, split in SPLIT_NAMES.items()}
 _MASKS = [kind + end for kind in ("mask", "segmentation", "annotation", "label") for end in ("path", "file")]
 _MASKS += ["mask", "maskfilename", "segmentationfilename", "annotationfilename", "labelfilename"]
-_UNITS = "group patient subject participant donor case specimen slide study part serial wafer scene video"
-_KINDS = "person animal plant tree lesion sample scan series exam well plot field tile source parent unit"
-_NUMBERS = ("id", "uid", "no", "no.", "nr", "number", "#", "code")
+# The wider unit comes first, as it keeps the narrower ones together too.
+_UNITS = "group patient subject participant donor case scene video wafer specimen slide study part serial"
+_KINDS = "person animal plant tree lesion sample scan series sequence exam well plot field tile"
+_KINDS += " source parent unit"
+_NUMBERS = ("id", "uid", "instanceuid", "no", "no.", "nr", "nbr", "num", "number", "#", "code")
 _GROUPS = [unit + end for unit in _UNITS.split() for end in (*_NUMBERS, "name", "")]
 _GROUPS += [kind + end for kind in _KINDS.split() for end in _NUMBERS]  # `plant` alone may be its species.
 PLAINLY_UNUSED = re.compile(
@@ -35,7 +37,7 @@ PLAINLY_UNUSED = re.compile(
 _BOOKKEEPING = re.compile(
     r"(is|has|in|for)?((cv|k)?fold\d*|cv|holdout|heldout|test|val|valid|validation|training|batch|version|sex"
     r"|gender|reviewed|verified|checked|labell?ed|annotated|done|excluded?|included?|ignored?|skip|keep|used?"
-    r"|duplicate|augmented)|(is|in|for)train|hasmask"
+    r"|duplicate|augmented|(train|val|test)set|split(id|idx|index)?)|(is|in|for)train|hasmask"
 )
 
 
