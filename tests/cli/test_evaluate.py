@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 import torch.distributed as dist
 from PIL import Image
@@ -372,3 +373,17 @@ def test_a_bad_photo_on_one_rank_stops_them_all(voc, ckpt, tmp_path):
     arguments = (f"ckpt={ckpt}", "data=voc", f"data.root={voc}", *QUICK, "out=three")
     assert exit_codes_of_three_ranks(tmp_path / "store", *arguments) == [1, 1, 1]
     assert not Path("three/metrics.json").exists()
+
+
+def test_a_split_of_another_bit_depth_is_refused_until_its_range_is_given(capsys, ckpt, voc):
+    data = [f"ckpt={ckpt}", "data=voc", f"data.root={voc}", "split=val"]
+    expected = metrics_of(*data, *QUICK)["confusion"]
+    for path in list(voc.glob("JPEGImages/*.png")):
+        tifffile.imwrite(path.with_suffix(".tif"), np.asarray(Image.open(path), np.uint16) * 16)
+        path.unlink()
+
+    assert "data.range" in error_of(capsys, *data, "overwrite=true")
+    with pytest.raises(SystemExit):
+        predict.main(data)
+    assert "data.range" in capsys.readouterr().err
+    assert metrics_of(*data, *QUICK, "data.range=[0,4080]")["confusion"] == expected

@@ -149,7 +149,7 @@ def _score_checkpoint(job: Job[EvaluateSettings], data: Values) -> Scores:
     checkpoint, predictor, dataset = open_model_and_data(job.config, data)
     _warn_of_faults(dataset)
     records = _records(dataset, settings.split)
-    stages = None
+    pixel_warnings, stages = sampled_pixel_warnings(dataset, records), None
     if settings.stages and is_first_rank():
         from wsseg.training.stages import stages_of_run  # It needs Lightning, which is slow to import.
 
@@ -161,7 +161,7 @@ def _score_checkpoint(job: Job[EvaluateSettings], data: Values) -> Scores:
     if stages is not None:
         scores.stages = [*stages, Stage("trained network", scores.tally.confusion)]
     scores.protocol["ckpt"] = settings.ckpt
-    scores.notes += sampled_pixel_warnings(dataset, records)
+    scores.notes += pixel_warnings
     if scores.target_iou is not None:
         scores.target_iou = settings.target_iou if settings.trust else None
     return scores

@@ -101,6 +101,7 @@ def _run(job: Job[PredictSettings]) -> None:
 
 def _open_split(job: Job[PredictSettings]) -> tuple["Predictor", list["ImageFile"]]:
     from wsseg.cli.evaluate import open_model_and_data
+    from wsseg.data import sampled_pixel_warnings
     from wsseg.evaluation.matching import in_model_order
     from wsseg.inference.image_files import list_records
 
@@ -109,6 +110,7 @@ def _open_split(job: Job[PredictSettings]) -> tuple["Predictor", list["ImageFile
     _, predictor, dataset = open_model_and_data(job.config, data)
     predictor.pixels = replace(dataset.pixels, brightness=None)  # These images are read as in scoring.
     records = dataset.split(str(settings.split))
+    sampled_pixel_warnings(dataset, records)  # refuses another bit depth
     if not settings.true_tags:
         return predictor, list_records(records, [None] * len(records))
     renumbered = in_model_order(records, dataset.classes, predictor.classes)

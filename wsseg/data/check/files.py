@@ -23,6 +23,7 @@ from wsseg.workers import map_ahead
 _CHUNK = 256
 _WORTH_FORKING = 8  # chunks. Headers are parsed in Python, where threads only hinder each other.
 _PROBED = 16
+_OTHER_DEPTH = f"has a bit depth or range that the model's images had not. {ANOTHER_RANGE}"
 _USUAL_SIDE = 448  # about what the models see of an image's longer side
 
 
@@ -100,7 +101,7 @@ def judge_copies(report: Report, findings: Sequence[Finding], known: list[list[s
 def judge_pixels(report: Report, photo_set: PhotoSet, findings: Sequence[Finding]) -> None:
     if not (headers := [finding.header for finding in findings if finding.header]):
         return
-    report.warnings += _losses(findings, photo_set)
+    report.warnings += _in_words(_losses(findings, photo_set))
     if (side := median_low(max(header.size) for header in headers)) > 4 * _USUAL_SIDE and not photo_set.tile:
         report.warnings.append(
             f"The images are about {side:,} pixels long, and shrink about {side / _USUAL_SIDE:.0f} times for "
@@ -118,13 +119,19 @@ def judge_pixels(report: Report, photo_set: PhotoSet, findings: Sequence[Finding
 
 
 def sampled_pixel_warnings(photo_set: PhotoSet, records: Sequence[Record]) -> list[str]:
-    """For images that are scored with no check, in the range and bands of a model that never saw them."""
+    """For images that are read with no check, in the range and bands of a model that never saw them.
+
+    Raises if most have another bit depth, as the model would see them black or white.
+    """
     findings = inspect_files(spread(records, _PROBED), "train", False, False)
-    return list(map(printable, _losses(findings, photo_set)))
+    cases = _losses(findings, photo_set)
+    if 2 * len(others := cases.get(_OTHER_DEPTH, set())) > len(findings):
+        raise ValueError(printable(_in_words({_OTHER_DEPTH: others})[0]))
+    return list(map(printable, _in_words(cases)))
 
 
-def _losses(findings: Sequence[Finding], photo_set: PhotoSet) -> list[str]:
-    """What each header tells, and what a sample loses of the images that can lose more."""
+def _losses(findings: Sequence[Finding], photo_set: PhotoSet) -> dict[str, set[str]]:
+    """The images with each loss: what each header tells, and a sample of those that can lose more."""
     cases: dict[str, set[str]] = defaultdict(set)
     readable = [(finding.record, finding.header) for finding in findings if finding.header]
     for record, header in readable:
@@ -139,10 +146,14 @@ def _losses(findings: Sequence[Finding], photo_set: PhotoSet) -> list[str]:
             texts, values = bands.losses(bands.as_rgb(pixels), pixels), sample_of(bands.with_data())
             low, high = pixels.range or (-np.inf, np.inf)
             if not photo_set.measures_pixels and pixels.depth_mismatch(values, bands.white):
-                texts = [f"has a bit depth or range that the model's images had not. {ANOTHER_RANGE}"]
+                texts = [_OTHER_DEPTH]
             elif bands.header.is_deep and np.mean((values < low) | (values > high)) > 0.75:
                 texts = [f"is mostly clipped to the range. {ANOTHER_RANGE}"]
             for text in texts:
                 cases[text].add(record.name)
+    return cases
+
+
+def _in_words(cases: dict[str, set[str]]) -> list[str]:
     subjects = {text: some_of(sorted(names), 3) for text, names in list(cases.items())[:8]}
     return [f"{'Each of ' if len(cases[text]) > 1 else ''}{subjects[text]} {text}" for text in subjects]
