@@ -170,7 +170,7 @@ def test_labels_that_contradict_the_tags_are_named(root, tmp_path):
     assert "img/b.jpg (mask: 'crack'), img/c.jpg (points: 'hole')" in the_one(report.warnings, "tags lack")
     assert "img/b.jpg (mask: 'hole')" in the_one(report.warnings, "lack a class")
     assert "img/a.jpg" in the_one(report.warnings, "not drawn yet")
-    assert labels_of(photo_set)["img/a.jpg"].mask is None
+    assert list(labels_of(photo_set)) == ["img/b.jpg", "img/c.jpg"]
 
 
 @pytest.mark.parametrize(

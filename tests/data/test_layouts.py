@@ -182,7 +182,10 @@ def test_labels_inside_the_root_are_neither_images_nor_a_class(tmp_path, folder)
     if folder == "few":
         write_mask(tmp_path / "few/1.png", np.eye(6, 8))
     else:
-        append(tmp_path / "dog/1.json", json.dumps({"shapes": []}))
+        append(
+            tmp_path / "dog/1.json",
+            json.dumps({"shapes": [{"label": "dog", "shape_type": "point", "points": [[2, 2]]}]}),
+        )
     photo_set = open_folder(tmp_path, val_fraction=0, train_masks=folder)
     assert (names_in(photo_set, "train"), photo_set.faults.warnings) == (["dog/1.jpg", "dog/2.jpg"], [])
     assert [record.has_labels for record in photo_set.split("train")] == [True, False]

@@ -136,7 +136,7 @@ def test_images_with_labels_train_but_untouched_ones_need_not(root, tmp_path):
     for name in NAMES:
         write_mask(tmp_path / "few" / name, np.eye(6, 8) * (name in labelled))
     photo_set = open_folder(root, train_masks=tmp_path / "few")
-    assert set(labelled) <= set(names_in(photo_set, "train"))
+    assert [record.name for record in photo_set.split("train") if record.has_labels] == labelled
     assert 6 <= len(photo_set.split("val")) <= 12
 
 

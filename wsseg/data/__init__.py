@@ -1,5 +1,16 @@
 """Images, tags and masks: one reader for each layout, all giving the same records.
 
+`readers.open_dataset` is the way in. For `data=folder`, which `folder` reads, the steps are:
+
+    source       lists the files, and sets masks and wsseg's own results apart
+    formats/     one of its layouts gives each image's tags; `tables/` reads a table for it
+    masks/       pairs the masks with their images, and later reads them
+    splits       puts each image in train or val; `run_split` keeps an earlier run's choice
+    labels       adds the masks, boxes and points to learn from, which `formats/exports` reads
+
+The result is a `dataset.PhotoSet` of `records`, which decode their files through `images/` when asked.
+`check/` then reports what is wrong with it.
+
 `__all__` is public. The other names here serve the rest of wsseg, which imports no module below this one.
 """
 

@@ -198,13 +198,12 @@ def _sampled_values(records: list[FileRecord], pixels: PixelFormat) -> Iterator[
 
 
 def _sampled_masks(records: Sequence[Record]) -> Iterator[np.ndarray]:
-    """For scoring or for training. A blank one to train on has not been drawn yet."""
+    """For scoring or for training."""
     for record in spread([one for one in records if one.has_mask or one.has_labels], _PROBED):
         with unless_faulty():
             if mask := getattr(record, "mask", None):  # `read_mask` would import torch.
                 yield mask.draw(record.read_size)
             elif record.has_mask:
                 yield np.asarray(record.read_mask())
-            source = record.label_source
-            if source and source.mask and (drawn := source.mask.draw(record.read_size)).any():
-                yield drawn
+            if record.label_source and record.label_source.mask:
+                yield record.label_source.mask.draw(record.read_size)

@@ -22,7 +22,7 @@ from wsseg.data.masks.pairing import join_parts, owners_of_mask
 from wsseg.data.names import FileIndex
 from wsseg.data.records import LabelSource, MaskSource, Record, Split
 
-KINDS = ("masks", "boxes", "points")
+_FIELDS = {"masks": "mask", "boxes": "boxes", "points": "points"}  # of `LabelSource`, by the kind of label
 _Records = Mapping[str, Record]
 _Found = Mapping[str, Mapping[str, Annotation]]  # by image, and by each name that the export has for it
 
@@ -40,9 +40,8 @@ class UserLabels:
         self.paths: list[tuple[str, Path]] = []  # each with its kind
         self._records: _Records = {}
         self._sources: dict[str, LabelSource] = {}
-        self._drawn: set[str] = set()  # the images of `_sources` that a person has worked on
         self._labels_all = False
-        for kind in KINDS:
+        for kind in _FIELDS:
             for given in texts(getattr(settings, f"train_{kind}")):
                 with (Faults() if may_be_gone else self._faults).collecting():
                     self.paths.append((kind, given_path(f"train_{kind}", given, settings.root)))
@@ -55,8 +54,8 @@ class UserLabels:
     def wishes(self, records: _Records, classes: Sequence[str]) -> list[dict[str, str]]:
         """The sides that the labels need: val for the masks that are kept for scoring, then train."""
         self._read(records, classes)
-        self._labels_all = self._drawn >= records.keys()  # A score then matters more than a few labels.
-        trained = () if self._labels_all else self._drawn
+        self._labels_all = self._sources.keys() >= records.keys()  # A score then matters more.
+        trained = () if self._labels_all else self._sources
         return [dict.fromkeys(self._folder.scoring, "val"), dict.fromkeys(trained, "train")]
 
     def add_to(self, photo_set: PhotoSet) -> None:
@@ -74,7 +73,7 @@ class UserLabels:
             replace(one, label_source=self._sources[one.name]) if one.name in self._sources else one
             for one in train.records
         ]
-        unused = self._drawn - {record.name for record in train.records}
+        unused = self._sources.keys() - {record.name for record in train.records}
         sides = {one.name: name for name in splits for one in splits[name].records if one.name in unused}
         held_out = [f"{image} ({side})" for image, side in sides.items()]
         if held_out and self._labels_all:
@@ -88,36 +87,41 @@ class UserLabels:
     def _read(self, records: _Records, class_names: Sequence[str]) -> None:
         if self._records or not self.paths:
             return
-        self._records, classes, folder = records, ClassList(class_names, "the data's classes"), self._folder
+        self._records, folder, faults = records, self._folder, self._faults
+        classes = ClassList(class_names, "the data's classes")
         images = FileIndex(Path(self._settings.root or "the data"), records)
         fields: dict[str, dict[str, Any]] = defaultdict(dict)  # of each image's `LabelSource`
+        exported: dict[str, MaskSource] = {}
         for kind, path in self.paths:
-            with self._faults.collecting():
+            with faults.collecting():
+                labels: Mapping[str, object]
                 if (path / MARKER).is_file():
-                    has_background = self._settings.background is not False
-                    for name, file in folder.read(path, classes, has_background).items():
-                        fields[name].update(mask=file, is_exact=True)
-                    continue
-                found = _match(path, kind, images, classes, self._faults)
-                if kind == "masks":
-                    for name, mask in _masks(found, records, classes, self._faults).items():
-                        fields[name].update(mask=mask, is_exact=False)
+                    kind, labels = "masks", folder.read(path, classes, self._settings.background is not False)
+                elif kind == "masks":
+                    masks = _masks(_match(path, kind, images, classes, faults), records, classes, faults)
+                    labels, exported = masks, exported | masks
                 else:
-                    for name, places in _places(found, records, kind, self._faults).items():
-                        fields[name][kind] = places
-        self._sources = {name: LabelSource(**own) for name, own in fields.items()}
+                    labels = _places(_match(path, kind, images, classes, faults), records, kind, faults)
+                for name, label in labels.items():
+                    fields[name][_FIELDS[kind]] = label
+        in_use = {name: mask for name, mask in exported.items() if fields[name]["mask"] is mask}
+        for name in self._untouched(in_use):
+            del fields[name]["mask"]
+        self._sources = {name: LabelSource(**own) for name, own in fields.items() if own}
         gone = {*fields, *folder.tags, *folder.scoring}.difference(records, folder.joined)
-        self._faults.warn("There are labels for images that are not in the data: {}.", sorted(gone))
-        # An export with blank masks for tagged images lists a whole project. Its blank masks say nothing.
-        blank = set(filter(self._is_blank, fields.keys() & records.keys()))
-        self._drawn = fields.keys() - blank if any(records[name].tags for name in blank) else set(fields)
+        faults.warn("There are labels for images that are not in the data: {}.", sorted(gone))
 
-    def _is_blank(self, name: str) -> bool:
-        source = self._sources[name]
-        if source.mask and not (source.is_exact or source.boxes or source.points):
+    def _untouched(self, masks: Mapping[str, MaskSource]) -> list[str]:
+        """The images with blank masks, if any of them has a tag: the tool then exported its whole project."""
+        blank = []
+        for name, mask in masks.items():
             with unless_faulty():
-                return not source.mask.draw(self._records[name].read_size).any()
-        return False
+                if not mask.draw(self._records[name].read_size).any():
+                    blank.append(name)
+        tagged = [name for name in blank if self._folder.corrected(self._records[name]).tags]
+        text = "Masks that are all background, on images with tags, count as not drawn yet and are left out"
+        self._faults.warn(text + ": {}.", tagged)
+        return blank if tagged else []
 
 
 def _match(path: Path, kind: str, images: FileIndex, classes: ClassList, faults: Faults) -> _Found:
@@ -141,7 +145,8 @@ def _match(path: Path, kind: str, images: FileIndex, classes: ClassList, faults:
         faults.errors.append(f"{key}: {len(reasons):,} names in all fit no one image.")
     held = {each for own in found.values() for annotation in own.values() for each in annotation.kinds()}
     if held and kind not in held:
-        raise ValueError(f"{path} holds no {kind}: give it as data.train_{min(held, key=KINDS.index)}.")
+        other = next(each for each in _FIELDS if each in held)
+        raise ValueError(f"{path} holds no {kind}: give it as data.train_{other}.")
     if not found and len(faults.errors) == before:
         raise ValueError(f"{key}: {path} holds no labels.")
     return found

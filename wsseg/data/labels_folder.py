@@ -72,9 +72,9 @@ class LabelsFolder:
             joining = sorted(self.joined.keys() - leaks)
             train.records += [FileRecord(name, (), self.joined[name]) for name in joining]
         for split in splits.values():
-            split.records = list(map(self._corrected, split.records))
+            split.records = list(map(self.corrected, split.records))
 
-    def _corrected(self, record: Record) -> Record:
+    def corrected(self, record: Record) -> Record:
         if record.name not in self.tags:
             return record
         return replace(record, tags=tuple(sorted(self.tags[record.name] | set(record.tags) - self.judged)))

@@ -76,7 +76,6 @@ class LabelSource:
     mask: MaskSource | None = None
     boxes: tuple[Box, ...] | None = None
     points: tuple[Point, ...] = ()
-    is_exact: bool = False  # A blank mask was drawn so, and is not a tool's export of an untouched image.
     has_background: bool = True
 
 
@@ -110,10 +109,9 @@ class Record(ABC):
         if source.mask:
             values = source.mask.draw(lambda: size)
             require_fit(source.mask.path, values.shape, size)
-            if values.any() or source.is_exact or not self.tags:
-                if not source.has_background:
-                    values[values == 0] = IGNORED
-                mask = as_tensor(self._without_no_data(values))
+            if not source.has_background:
+                values[values == 0] = IGNORED
+            mask = as_tensor(self._without_no_data(values))
         boxes = source.boxes and tuple(
             box._replace(x0=max(box.x0, 0), y0=max(box.y0, 0), x1=min(box.x1, width), y1=min(box.y1, height))
             for box in source.boxes

@@ -13,7 +13,6 @@ from wsseg.progress import progress
 
 _UNTAGGED = "Labels show a class that the image's tags lack: {}. Add the tag, or correct the label."
 _MISSING = "Masks or boxes lack a class that the image is tagged with: {}. Label it, or drop the tag."
-_BLANK = "Masks that are all background, on images with tags, count as not drawn yet and are left out: {}."
 _TURNED = (
     "Images with boxes or points have an EXIF rotation: {}. Coordinates are read in the upright image, but "
     "some tools give them before it. Look at them with wsseg-check draw=<folder>."
@@ -90,11 +89,11 @@ def judge_labels(report: Report, findings: Sequence[Finding]) -> list[str]:
                 mask = source.mask.draw(record.read_size)
                 require_fit(source.mask.path, mask.shape, size)
                 shown = set(classes_in(mask))
-                masks += [] if source.is_exact else [(record, shown)]
+                if not getattr(source.mask, "legend", None):  # That names its classes.
+                    masks.append((record, shown))
                 found.append((_UNTAGGED, "mask", shown - tags))
                 if 2 * (mask == IGNORED).sum() < mask.size:  # Scribbles need not touch every class.
-                    is_drawn = mask.any() or source.is_exact
-                    found.append((_MISSING if is_drawn else _BLANK, "mask", tags - shown))
+                    found.append((_MISSING, "mask", tags - shown))
             for text, kind, labels in found:
                 if names := ", ".join(repr(report.classes[label]) for label in sorted(labels)):
                     cases[text].append(f"{record.name} ({kind}: {names})")

@@ -54,18 +54,16 @@ class Annotation:
                 boxes.append(Box(value - 1, x0, y0, x1, y1, is_hard))
         return tuple(boxes)
 
-    def mask_to_score(self) -> MaskSource | None:
-        """None if an object is only a box. A crowd is ignored."""
-        if not all(shape.is_region for shape in self.objects()):
-            return None
-        outlines = [(IGNORED if shape.is_hard else shape.value, shape.outline) for shape in self.objects()]
-        return self.mask or Outlines(self.path, tuple(outlines), self.size)
-
     def mask_to_learn(self) -> MaskSource | None:
         """None if there are only boxes or points. A box beside other shapes is filled, and so is a crowd."""
         if self.kinds() and "masks" not in self.kinds():
             return None
-        return self.mask or Outlines(self.path, tuple(_outlines(self.shapes)), self.size)
+        outlines = (
+            (shape.value, shape.outline or pickle.dumps([_corners(*shape.extent or ())]))
+            for shape in self.shapes
+            if shape.outline or shape.extent
+        )
+        return self.mask or Outlines(self.path, tuple(outlines), self.size)
 
     def in_pixels(self, height: int, width: int) -> "Annotation":
         if not self.in_fractions:
@@ -100,11 +98,6 @@ class Annotation:
 
     def add_points(self, value: int, points: Any) -> None:
         self.points += [Point(value, x, y) for x, y in as_points(points).tolist() if value != IGNORED]
-
-
-def _outlines(shapes: list[Shape]) -> list[tuple[int, bytes]]:
-    drawn = [shape for shape in shapes if shape.outline or shape.extent]
-    return [(one.value, one.outline or pickle.dumps([_corners(*one.extent or ())])) for one in drawn]
 
 
 def _corners(x0: float, y0: float, x1: float, y1: float) -> list[float]:

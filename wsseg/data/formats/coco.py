@@ -16,6 +16,8 @@ from wsseg.data.dataset import PhotoSet, name_unlisted
 from wsseg.data.faults import Faults, parsing
 from wsseg.data.files import existing_folder, parse_json, read_file, sample_digest
 from wsseg.data.formats.annotation import Annotation, Shape
+from wsseg.data.masks import IGNORED
+from wsseg.data.masks.drawings import Outlines
 from wsseg.data.names import FileIndex
 from wsseg.data.records import Boxes, FileRecord, MaskSource, Split
 from wsseg.data.source import Layout, Source
@@ -74,10 +76,12 @@ class CocoFile:
         return annotations
 
     def truth(self, annotation: Annotation) -> tuple[MaskSource | None, Boxes]:
-        """Its mask and boxes for scoring, each if every object has its part in them."""
-        has_boxes = all(shape.extent for shape in annotation.objects())
-        mask = annotation.mask_to_score() if self.has_outlines else None
-        return mask, annotation.boxes() if has_boxes else None
+        """Its mask and boxes for scoring, each if every object has its part in them. A crowd is ignored."""
+        objects, mask = annotation.objects(), None
+        if self.has_outlines and all(shape.is_region for shape in objects):
+            outlines = tuple((IGNORED if shape.is_hard else shape.value, shape.outline) for shape in objects)
+            mask = Outlines(annotation.path, outlines, annotation.size)
+        return mask, annotation.boxes() if all(shape.extent for shape in objects) else None
 
 
 def _add(annotation: Annotation, item: Item, values: dict[str, int]) -> None:

@@ -274,7 +274,7 @@ class DicomDecoder:
 
         values: Any = self.scan.pixel_array
         size, bands, pages = self.header[:3]
-        no_data = None if self.padding is None else (values == self.padding).reshape(pages, *size).all(axis=0)
+        no_data = None if self.padding is None else self._padded(values)
         white = 2**self.scan.BitsStored - 1 if values.dtype.kind != "f" else 1
         ends = np.array([0, white]) - (white + 1) // 2 * (values.dtype.kind == "i")
         if self.model == "PALETTE COLOR":
@@ -289,6 +289,13 @@ class DicomDecoder:
         return Raster(
             values, no_data, None, white if 255 < white < 65535 or self.transform is not None else None
         )
+
+    def _padded(self, stored: np.ndarray) -> np.ndarray:
+        """bool (H, W): where every frame holds the padding value, or one up to its range's limit."""
+        limit = self.scan.get("PixelPaddingRangeLimit")
+        # Scanners also write a negative value as unsigned.
+        ends = np.array([self.padding, self.padding if limit is None else limit]).astype(stored.dtype)
+        return ((stored >= ends.min()) & (stored <= ends.max())).reshape(-1, *self.header.size).all(axis=0)
 
     def is_whole(self) -> bool:
         bits = math.prod(self.header.size) * self.header.pages * self.header.bands * self.scan.BitsAllocated
