@@ -30,6 +30,7 @@ from tests.run.runs import (
     signal_group,
     signal_self,
     train,
+    write_photos,
 )
 from wsseg.cli.train import main
 from wsseg.training.run.provenance import fingerprint_teacher
@@ -242,3 +243,16 @@ def test_a_teacher_keeps_the_fingerprint_that_the_first_release_gave_it():
     sample = Path(__file__).parents[1] / "inference" / "samples" / "format_1.ckpt"
 
     assert fingerprint_teacher(str(sample)) == "53936203ed1fc4ee"
+
+
+def test_paths_from_the_working_folder_or_the_root_hold_in_another_folder(monkeypatch):
+    arguments = [*write_photos(Path("photos")), "data.root=photos", "data.table=mine.csv", "out=run"]
+    Path("photos/tags.csv").rename("mine.csv")
+    for path, image in (("near.csv", "3.jpg"), ("photos/inner.csv", "5.jpg")):
+        Path(path).write_text(f"image,class,x,y\n{image},cat,4,4")
+    main([*arguments, "data.train_points=[near.csv,inner.csv]", "method.outline=none"])
+    monkeypatch.chdir("run")
+
+    main(["resume=.", "trainer.max_steps=3"])
+
+    assert checkpoint(".")["global_step"] == 3

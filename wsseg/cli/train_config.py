@@ -19,6 +19,8 @@ from wsseg.config.resolve import Facts, given_weights, model_name, resolve
 from wsseg.config.run import LAUNCH_KEYS, TrainSettings, with_defaults
 from wsseg.training.run.folder import Resumed, RunFolder, find_resumed
 
+_FIRST_FROM_ROOT = ("data.table", "data.masks")
+
 
 def requested_config(run: str | os.PathLike[str]) -> Values:
     """What the user set for this run or checkpoint, to train again with the same wishes.
@@ -38,11 +40,18 @@ def requested_config(run: str | os.PathLike[str]) -> Values:
 def new_config(given: Values) -> Values:
     """Without the launch's keys, and with absolute paths, so that it holds in any directory."""
     config = copy.deepcopy({key: value for key, value in given.items() if key not in LAUNCH_KEYS})
-    for key in (*Schema(TrainSettings).inputs, "model.weights"):
+    root = select(config, "data.root")
+
+    def absolute(key: str, path: str) -> str:
+        """A path from `data.root` moves with it, and weights may have a hub's name."""
+        is_in_root = root and key in _FIRST_FROM_ROOT and Path(root, path).exists()
+        return os.path.abspath(path) if os.path.exists(path) and not is_in_root else path
+
+    for key in (*Schema(TrainSettings).inputs, *_FIRST_FROM_ROOT, "model.weights"):
         if isinstance(value := select(config, key), list):
-            assign(config, key, list(map(os.path.abspath, value)))
-        elif value is not None and os.path.exists(value):  # Weights may have a hub's name.
-            assign(config, key, os.path.abspath(value))
+            assign(config, key, [absolute(key, path) for path in value])
+        elif value is not None:
+            assign(config, key, absolute(key, value))
     return config
 
 
