@@ -28,7 +28,10 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'wsseg' has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name]), name)
+    from wsseg.workers import without_garbage_collection
+
+    with without_garbage_collection():  # which would add half a second to importing Lightning
+        return getattr(importlib.import_module(_LAZY[name]), name)
 
 
 def __dir__() -> list[str]:
