@@ -245,6 +245,7 @@ def test_254_classes_a_large_16_bit_image_and_names_that_look_like_markup(visit,
 
     tab.press("b", "2", "5", "4")
     tab.click(3990, 990)
+    until(lambda: 0 < tab.page.locator("#classes [aria-current=true]").bounding_box()["y"] < 300)
     tab.press("/")
     tab.page.keyboard.type("CLASS 17\n")
     tab.click(10, 10)

@@ -37,6 +37,7 @@ function listed() {
 }
 
 function row({ name, value, mark, score, isCurrent }) {
+  if (app.mode === "tags" && app.sheet?.isReady) mark ??= ["no", ""];
   return h(
     "li",
     {},
@@ -61,7 +62,7 @@ function row({ name, value, mark, score, isCurrent }) {
 }
 
 let lastSheet;
-let lastValue;
+let lastPlace;
 
 watch(() => {
   const { sheet } = app;
@@ -77,9 +78,11 @@ watch(() => {
   $("classes-title").textContent = app.mode === "masks" ? "Class to draw" : "Tags of this image";
   const rows = listed();
   refill($("classes"), [app.mode, rows], () => rows.map(row));
-  if (app.value !== lastValue)
+  // In a long list, a class moves to the top once it is drawn.
+  const place = `${app.value} ${app.mode === "masks" && rows.findIndex((row) => row.isCurrent)}`;
+  if (place !== lastPlace)
     $("classes").querySelector("[aria-current=true]")?.scrollIntoView({ block: "nearest" });
-  lastValue = app.value;
+  lastPlace = place;
 });
 
 search.addEventListener("input", () => update());

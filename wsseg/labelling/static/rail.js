@@ -23,7 +23,7 @@ const rows = new Map(); // by image, so that a thumbnail loads once
 
 function standing({ kind, status, started, tags, doubt, checked }) {
   if (app.mode === "tags" && doubt && !checked)
-    return [`${doubt.change} ${project.classes[doubt.value - 1]}? ${Math.round(100 * doubt.doubt)}%`, ""];
+    return [`${doubt.change} ${project.classes[doubt.value - 1]}?`, ""];
   if (app.mode === "masks") {
     if (status === "done") return [kind === "scoring" ? "✓ for scoring" : "✓ done", "done"];
     if (status === "skipped") return ["skipped", ""];
