@@ -48,6 +48,19 @@ def test_the_last_step_is_validated_and_its_checkpoint_gives_the_logged_score(st
         assert {"loss", "loss_tags", "loss_kl", "val/miou", "val/tag_map"} <= set(next(csv.reader(file)))
 
 
+def test_a_model_checkpoint_leaves_no_absolute_path_and_knows_its_files_after_a_resume():
+    data = shapes()
+    first, second = (ModelCheckpoint("saved", monitor="val/miou", save_top_k=-1) for _ in range(2))
+    trainer(max_steps=2, callbacks=[first]).fit(segmenter(data.classes), data)
+    assert bytes(Path.cwd()) not in Path(first.best_model_path).read_bytes()
+
+    trainer(max_steps=2, callbacks=[second]).fit(
+        segmenter(data.classes), data, ckpt_path=first.best_model_path
+    )
+
+    assert (second.best_model_path, second.best_k_models) == (first.best_model_path, first.best_k_models)
+
+
 def test_module_and_data_can_be_sent_to_a_spawned_rank_and_log_to_tensorboard():
     data = shapes()
     module, data = pickle.loads(pickle.dumps((segmenter(data.classes), data)))

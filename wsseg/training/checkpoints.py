@@ -1,11 +1,14 @@
 """Starting from a checkpoint, learning from one, and resuming one."""
 
+import hashlib
 import os
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor, nn
 
 from wsseg.checkpoint import WEIGHT_PREFIX, network_weights
@@ -88,3 +91,23 @@ def fit_to_module(stored: dict[str, Tensor], own: Mapping[str, Tensor]) -> None:
             stored[key] = stored.get(WEIGHT_PREFIX + key.partition(".")[2], own[key])
         else:
             stored[key] = own[key]
+
+
+def swap_folders(checkpoint: dict[str, Any], trainer: Trainer, *, hide: bool) -> None:
+    """In each `ModelCheckpoint`'s state, replace its folder by a digest of that path, or put the folder back.
+
+    A checkpoint that is sent on then tells no absolute path, and a resumed run still knows its best files.
+    """
+    states = checkpoint.get("callbacks", {})
+    for saver in trainer.checkpoint_callbacks:
+        if isinstance(saver, ModelCheckpoint) and saver.dirpath and saver.state_key in states:
+            folder = os.fspath(saver.dirpath)
+            digest = hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
+            old, new = (folder, digest) if hide else (digest, folder)
+            states[saver.state_key] = _replaced(states[saver.state_key], old, new)
+
+
+def _replaced(value: Any, old: str, new: str) -> Any:
+    if isinstance(value, dict):
+        return {_replaced(key, old, new): _replaced(item, old, new) for key, item in value.items()}
+    return value.replace(old, new, 1) if isinstance(value, str) else value

@@ -355,6 +355,8 @@ class WeakSegmenter(LightningModule):
             pixels=facts.pixels, image_side=facts.image_side, findings=self.findings,
         )  # fmt: skip
         checkpoint |= facts.entries
+        if self._trainer:
+            checkpoints.swap_folders(checkpoint, self._trainer, hide=True)
         if self.global_step >= self.schedule.end:  # The copies have done their work, and are large.
             weights = checkpoint["state_dict"]
             for key in [key for key in weights if key.startswith(checkpoints.COPIES)]:
@@ -370,6 +372,8 @@ class WeakSegmenter(LightningModule):
             )
         self.findings, self.data_facts = saved["findings"], DataFacts.stored_in(checkpoint)
         checkpoints.fit_to_module(checkpoint["state_dict"], self.state_dict())
+        if self._trainer:
+            checkpoints.swap_folders(checkpoint, self._trainer, hide=False)
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
