@@ -171,7 +171,7 @@ def network_weights(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
 
 # Older formats
 
-_FORMAT_1_PIXELS = {"range": [0, 65535], "bands": None, "tiff_alpha": True}
+_FORMAT_1_PIXELS = {"range": [0, 65535], "bands": None, "tiff_alpha": True, "no_data": "stored"}
 
 
 def migrate(checkpoint: Checkpoint) -> None:
@@ -200,6 +200,7 @@ def _from_format_2(checkpoint: Checkpoint) -> None:
     description["network"]["smoothing_area"] = 0.0
     if description["pixels"] is None or description["pixels"].pop("legacy", False):  # begun in format 1
         description["pixels"] = dict(_FORMAT_1_PIXELS)
+    description["pixels"].setdefault("no_data", "black")
     description["config"] = migrations.from_format_2(description["config"])
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from torch.nn.utils import parameters_to_vector
 
@@ -32,6 +33,38 @@ def test_a_stored_checkpoint_predicts_its_stored_result(sample):
     np.testing.assert_allclose([prediction.tags[name] for name in model.classes], stored["tags"], atol=1e-4)
     [(maps, _)] = maps_of(model, [torch.from_numpy(stored["photo"])])
     np.testing.assert_allclose(maps, stored["maps"], atol=2e-3)
+
+
+@pytest.mark.parametrize(("kind", "gap"), [("u1", 7), ("u2", 65535), ("dicom", 50_000)])
+def test_a_stored_checkpoint_sees_no_data_as_its_release_did(sample, kind, gap):
+    values = np.load(sample.with_suffix(".npz"))["photo"][1].astype("u1" if kind == "u1" else "u2")
+    values = values.clip(8, 254) * (1 if kind == "u1" else 257)
+    seen = values.copy()
+    values[:8] = gap
+    if kind == "dicom":
+        element = pytest.importorskip("pydicom").DataElement("PixelPaddingValue", "US", gap)
+        scan = dicom_file(values, element)
+    else:
+        tifffile.imwrite(scan := "scan.tif", values, extratags=[(42113, "s", 0, str(gap))])
+    is_black = sample.stem == "format_2" and kind == "u2"
+    seen[:8] = seen[8:].mean().round() if sample.stem == "format_3" else 0 if is_black else gap
+    model = wsseg.load(sample, "cpu", range=[0, 65535])
+
+    prediction, expected = model.predict(scan), model.predict(seen)
+
+    assert prediction.tags == pytest.approx(expected.tags, abs=1e-4)
+    assert np.array_equal(prediction.mask[8:], expected.mask[8:]) and not prediction.mask[:8].any()
+
+
+def dicom_file(values, element):
+    import pydicom
+
+    scan = pydicom.Dataset()
+    scan.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    scan.set_pixel_data(values, "MONOCHROME2", 16)
+    scan.add(element)
+    scan.save_as("scan.dcm", enforce_file_format=True)
+    return "scan.dcm"
 
 
 def test_a_stored_checkpoint_is_migrated_once_and_tells_its_format(sample):

@@ -51,11 +51,17 @@ class Bands(NamedTuple):
     def as_rgb(self, pixels: PixelFormat, fill: bool = False) -> np.ndarray:
         """uint8 (H, W, 3). No-data is black or, with `fill`, the mean colour, which shows no class."""
         with parsing(f"{self.name} cannot be read", MemoryError):
-            levels = data = pixels.scale(self.with_data(), self.white)
-        if self.no_data is not None:
-            levels = np.zeros(self.values.shape, np.uint8)
-            levels[~self.no_data] = data[:, 0]
-            levels[self.no_data] = data[:, 0].mean(axis=0).round() if fill and data.size else 0
+            if pixels.no_data == "mean" and self.no_data is not None:
+                data = pixels.scale(self.with_data(), self.white)[:, 0]
+                levels: np.ndarray = np.zeros(self.values.shape, np.uint8)
+                levels[~self.no_data] = data
+                levels[self.no_data] = data.mean(axis=0).round() if fill and data.size else 0
+            elif pixels.no_data == "black" and self.header.is_deep and self.header.no_data_value is not None:
+                with np.errstate(over="ignore"):
+                    has_data = self.values != self.header.no_data_value
+                levels = pixels.scale(np.where(has_data, self.values, 0), self.white) * has_data
+            else:
+                levels = pixels.scale(self.values, self.white)
         return np.ascontiguousarray(levels if levels.shape[2] == 3 else np.dstack([levels] * 3))
 
     def losses(self, image: np.ndarray, pixels: PixelFormat) -> list[str]:

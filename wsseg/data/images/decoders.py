@@ -43,6 +43,7 @@ class Header(NamedTuple):
     orientation: int = 1  # as EXIF numbers it
     is_tiff: bool = False
     may_lack_data: bool = False
+    no_data_value: float | None = None  # GDAL's
 
 
 class Raster(NamedTuple):
@@ -189,15 +190,16 @@ class TiffDecoder:
         self.read_mask_band: Any = next(masks, None)
         if os.path.isfile(mask_file):
             self.read_mask_band = partial(tifffile.imread, mask_file, key=0)
-        self.no_data_value = page.tags.valueof("GDAL_NODATA")
+        declared = page.tags.valueof("GDAL_NODATA")
+        value = float(declared.replace(",", ".")) if declared else None
 
         is_converted = self.model in ("PALETTE", *_COLOUR_MODELS)
         has_alpha = self.bands in (2, 4) and any(page.extrasamples[-1:]) and not is_converted
         is_deep = series.dtype not in (np.uint8, bool) and not is_converted
-        may_lack_data = any((has_alpha, self.read_mask_band, self.no_data_value, series.dtype.kind == "f"))
+        may_lack = any((has_alpha, self.read_mask_band, declared, series.dtype.kind == "f"))
         orientation = int(page.tags.valueof("Orientation", 1))
         size, bands = size[::-1] if orientation >= 5 else size, 3 if is_converted else self.bands
-        self.header = Header(size, bands, pages, is_deep, has_alpha, orientation, True, may_lack_data)
+        self.header = Header(size, bands, pages, is_deep, has_alpha, orientation, True, may_lack, value)
 
     def read(self) -> Raster:
         page, orientation = self.page, self.header.orientation
@@ -230,10 +232,10 @@ class TiffDecoder:
         """As GDAL has it: by a mask band, or else where every band holds the declared value."""
         if self.read_mask_band:
             return self.read_mask_band().reshape(values.shape[:2]) == 0
-        if not self.no_data_value:
+        if self.header.no_data_value is None:
             return None
         with np.errstate(over="ignore"):
-            return (values == float(self.no_data_value.replace(",", "."))).all(axis=2)
+            return (values == self.header.no_data_value).all(axis=2)
 
     def is_whole(self) -> bool:
         end = max(map(operator.add, self.page.dataoffsets, self.page.databytecounts), default=math.inf)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -26,6 +26,8 @@ class PixelFormat:
             never rescaled. None stands for 0 to 65,535 in integers and 0 to 1 in floats.
         bands: The one or three bands to read, counted from 1. None stands for the first three.
         tiff_alpha: Lay a TIFF's alpha band over white, as a PNG's is.
+        no_data: What a model sees where a file declares no data: the image's "mean" colour, or the values
+            as "stored". "black" is the latter, but for GDAL's value in an image of more than 8 bits.
         brightness: Measured on the training images, if all have more than 8 bits: the lowest and the highest
             99th percentile. It tells when a new image has another bit depth.
         in_colour: Measured: no training image is grey.
@@ -37,6 +39,7 @@ class PixelFormat:
     range: tuple[float, ...] | None = None
     bands: tuple[int, ...] | None = None
     tiff_alpha: bool = False
+    no_data: Literal["mean", "black", "stored"] = "mean"
     brightness: tuple[float, ...] | None = field(default=None, compare=False)
     in_colour: bool = field(default=False, compare=False)
 
