@@ -207,3 +207,11 @@ def test_every_kind_of_data_takes_labels(tmp_path, name):
     write_mask(tmp_path / "few/train_00001.png", np.eye(32))
     (labels,) = labels_of(open_dataset(settings | {"train_masks": tmp_path / "few"})).values()
     assert np.array_equal(labels.mask, np.eye(32))
+
+
+def test_undrawn_masks_are_no_labels_but_keep_the_fingerprint_that_wsseg_0_2_stored(tmp_path):
+    for number, value in ((0, 1), (1, 0), (9, 0)):
+        Image.new("L", (16, 16), value).save(tmp_path / f"train_{number:05}.bmp")
+    photo_set = open_dataset({"name": "shapes", "size": 16, "num_train": 10, "train_masks": tmp_path})
+    assert list(labels_of(photo_set)) == ["train_00000.png"]
+    assert photo_set.fingerprint(["train"]) == "60e7ff1485b35e76"

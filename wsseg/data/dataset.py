@@ -19,7 +19,7 @@ from wsseg.data.images import read_bands
 from wsseg.data.images.decoders import open_image
 from wsseg.data.images.pixels import PixelFormat
 from wsseg.data.masks import IGNORED, classes_in
-from wsseg.data.records import FileRecord, Record, Split
+from wsseg.data.records import FileRecord, LabelSource, Record, Split
 from wsseg.data.run_split import SIDES, short_hash
 
 _JPEG_SUFFIXES = (".jpg", ".jpeg")
@@ -166,8 +166,10 @@ def fingerprint(classes: Sequence[str], splits: Mapping[str, Iterable[Record]]) 
         for record in records:
             facts: list[object] = [name, record.name, record.tags, record.photo_digest()]
             facts.append("" if name == "train" else record.mask_digest())
-            if source := record.label_source:
-                facts += [source.mask and source.mask.digest(), source.boxes, source.points]
+            if record.label_source or record.undrawn_mask:
+                source = record.label_source or LabelSource()
+                mask = source.mask or record.undrawn_mask
+                facts += [mask and mask.digest(), source.boxes, source.points]
             digest.update(json.dumps(facts).encode())
     return digest.hexdigest()[:16]
 

@@ -40,6 +40,7 @@ class UserLabels:
         self.paths: list[tuple[str, Path]] = []  # each with its kind
         self._records: _Records = {}
         self._sources: dict[str, LabelSource] = {}
+        self._undrawn: dict[str, MaskSource] = {}
         self._labels_all = False
         for kind in _FIELDS:
             for given in texts(getattr(settings, f"train_{kind}")):
@@ -70,7 +71,9 @@ class UserLabels:
         train.warnings += self._faults.warnings
         self._folder.apply(splits)
         train.records = [
-            replace(one, label_source=self._sources[one.name]) if one.name in self._sources else one
+            replace(one, label_source=self._sources.get(one.name), undrawn_mask=self._undrawn.get(one.name))
+            if one.name in self._sources or one.name in self._undrawn
+            else one
             for one in train.records
         ]
         unused = self._sources.keys() - {record.name for record in train.records}
@@ -105,8 +108,7 @@ class UserLabels:
                 for name, label in labels.items():
                     fields[name][_FIELDS[kind]] = label
         in_use = {name: mask for name, mask in exported.items() if fields[name]["mask"] is mask}
-        for name in self._untouched(in_use):
-            del fields[name]["mask"]
+        self._undrawn = {name: fields[name].pop("mask") for name in self._untouched(in_use)}
         self._sources = {name: LabelSource(**own) for name, own in fields.items() if own}
         gone = {*fields, *folder.tags, *folder.scoring}.difference(records, folder.joined)
         faults.warn("There are labels for images that are not in the data: {}.", sorted(gone))

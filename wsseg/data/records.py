@@ -95,6 +95,8 @@ class Record(ABC):
     name: str
     tags: tuple[int, ...]
     label_source: LabelSource | None = field(default=None, kw_only=True)
+    # A blank mask that a tool exported for it. That is no label, but runs' fingerprints cover it.
+    undrawn_mask: MaskSource | None = field(default=None, kw_only=True)
 
     @property
     def has_labels(self) -> bool:
