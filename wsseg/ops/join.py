@@ -30,7 +30,7 @@ def convolve_joined(layer: nn.Conv2d, coarse: Tensor, fine: Tensor) -> Tensor:
     Training on a CPU is bound by arithmetic. Resizing is linear, so there each of the nine taps is applied to
     the coarse maps first, and the results are resized and shifted, in a quarter of the products.
     """
-    if not (coarse.is_cpu and layer.training) or needs_dispatcher(coarse):
+    if not (coarse.is_cpu and layer.training) or torch.compiler.is_compiling():
         return layer(joined(coarse, fine))
     on_coarse, on_fine = layer.weight.split([coarse.shape[1], fine.shape[1]], dim=1)
     down, across = (_resizing_by_tap(coarse.shape[dim], fine.shape[dim]).to(coarse.dtype) for dim in (2, 3))
