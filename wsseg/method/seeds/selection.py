@@ -25,16 +25,18 @@ class Selection(Settings):
     """Of each linear student."""
     lr: Positive = 0.5
     """Its rate."""
-    temperature: Positive = 0.015
-    """Of the softmax."""
+    temperature: Positive = 0.04
+    """Of the softmax. Candidates that score alike fail in different places, so their mean beats each."""
     own_share: Fraction = 0.15
     """Of a class's own scores, beside the mean over classes. A rare class's own are mostly noise."""
-    long_walk_bias: float = 0.085
+    long_walk_bias: float = 0.15
     """For candidates after the long walk. A class's most telling part is easier to learn than all of it."""
-    biases: dict[str, float] = field(default_factory=lambda: {"cam": 0.015})
-    """By blend. A large CAM has the least of an object's surroundings in it."""
-    biases_if_small: dict[str, float] = field(default_factory=lambda: {"broad": 0.09})
+    biases: dict[str, float] = field(default_factory=dict)
+    """By blend."""
+    biases_if_small: dict[str, float] = field(default_factory=lambda: {"broad": 0.05})
     """On top of those, where the first candidate is small: it may be only the few tokens that a tag needs."""
+    biases_if_large: dict[str, float] = field(default_factory=lambda: {"cam": 0.08})
+    """Elsewhere, for the long walk alone. A large CAM has the least of an object's surroundings in it."""
     small_area: Fraction = 0.08
     """Small means that the median class covers less of its images."""
     labelled_images: PositiveCount = 48
@@ -80,9 +82,13 @@ class Selection(Settings):
 
     def from_tags(self, scores: Tensor, is_seen: Tensor, blends: Sequence[str], is_small: bool) -> Tensor:
         """The learnability (K, C) of each blend's short walk and then each long one, pooled and biased."""
-        biases = [self.biases.get(name, 0) + is_small * self.biases_if_small.get(name, 0) for name in blends]
-        biases += [bias + self.long_walk_bias for bias in biases]
-        return _pooled(scores, is_seen, self.own_share) + scores.new_tensor(biases)[:, None]
+        always, if_small, if_large = (
+            scores.new_tensor([biases.get(name, 0) for name in blends])
+            for biases in (self.biases, self.biases_if_small, self.biases_if_large)
+        )
+        short = always + is_small * if_small
+        long = short + self.long_walk_bias + (not is_small) * if_large
+        return _pooled(scores, is_seen, self.own_share) + torch.cat([short, long])[:, None]
 
     def with_labels(self, scores: Tensor, candidates: Tensor, images: Tensor, labels: Labels) -> Tensor:
         """Scores (K, C) give way to the Dice score of candidates (L, K, C, h, w) on L labelled images.
