@@ -68,12 +68,14 @@ METHOD_CHANGES = {
     "average_rate": 1,
     "average_weight": 0,
     "kl_until": 0,
+    "teach_smoothing_steps": 3,
     "label_start": 0.5,
     "label_share": 0.5,
     "restart_lr": 0.5,
 }
 # These need other images than square shapes, or another machine. tests/training has the first two.
-ELSEWHERE = {"stretch", "repeat_rare_tags", "cpu_bfloat16"}
+# tests/method has the last, which needs a network that has learnt something.
+ELSEWHERE = {"stretch", "repeat_rare_tags", "cpu_bfloat16", "switch_growth"}
 # Keys that matter only beside another.
 METHOD_CONTEXT = {
     "background_share": ["method.background_weight=1"],
@@ -83,7 +85,8 @@ METHOD_CONTEXT = {
     "mirror_below": [*TINY_VIT, "method=dinov2"],
     **dict.fromkeys(("label_weight", "label_start", "label_share"), ["data.train_masks=masks"]),
     **dict.fromkeys(
-        ("average_rate", "average_weight"), ["method.teach_start=0.3", "method.high=0.6", "method.low=0.4"]
+        ("average_rate", "average_weight"),
+        ["method.teach_start=0.3", "method.high=0.6", "method.low=0.4"],
     ),
 }
 METHOD_BASE = [

@@ -78,16 +78,17 @@ def test_a_wrong_setting_is_named(method, message):
 
 
 @pytest.mark.parametrize(
-    ("on_gpu", "labels", "has_student"),
+    ("on_gpu", "labels", "untagged", "has_student"),
     [
-        (True, ["masks"], True),
-        (True, [], False),
-        (True, ["boxes", "points"], True),
-        (False, ["masks"], False),
+        (True, ["masks"], 0, True),
+        (True, [], 0.02, False),
+        (True, [], 0.3, True),
+        (True, ["boxes", "points"], 0, True),
+        (False, ["masks"], 0.3, False),
     ],
 )
-def test_masks_bring_a_student_on_a_gpu_and_its_steps_come_on_top(on_gpu, labels, has_student):
-    config = resolve({"trainer": {}}, Facts(on_gpu, num_images=1000, labels=labels))
+def test_masks_or_untagged_images_bring_a_student_on_a_gpu(on_gpu, labels, untagged, has_student):
+    config = resolve({"trainer": {}}, Facts(on_gpu, num_images=1000, labels=labels, untagged_share=untagged))
     method, steps = config["method"], config["trainer"]["max_steps"]
     found = (
         method["teach_start"],

@@ -88,16 +88,3 @@ def test_every_loss_and_gradient_is_finite_on_an_empty_batch(tagged, shown):
     loss.backward()
 
     assert loss.isfinite() and logits.grad.isfinite().all()
-
-
-def test_balanced_kl_pulls_only_on_a_thing_that_the_network_has_not_found():
-    targets = torch.zeros(2, 1, 8, 8)
-    targets[..., 3:5, 3:5] = 1
-    logits = torch.full_like(targets, -1)
-    logits[0, 0, 3, 3] = logits[1, 0, 0, 0] = 2  # The second image's is in the wrong place.
-
-    def pulled(until):
-        [gradient] = torch.autograd.grad(kl_loss(logits.requires_grad_(), targets, until), logits)
-        return gradient.flatten(1).any(dim=1).tolist()
-
-    assert pulled(0.7) == [False, True] and pulled(1) == [True, True]

@@ -183,12 +183,10 @@ def test_a_student_gets_labelled_images_in_each_batch_and_switches_to_its_averag
     assert covered_share(module, data, GREEN) > 0.8 and covered_share(module, data, RED) < 0.1
 
 
-@pytest.mark.parametrize(("kind", "repeats"), [("points", 1), ("boxes", 4)])
+@pytest.mark.parametrize(("repeat", "repeats"), [(False, 1), (True, 4)])
 @pytest.mark.slow
-def test_outlines_have_the_tagged_images_repeated_and_clicks_do_not(root, tmp_path, kind, repeats):
-    (tmp_path / "boxes.csv").write_text("image,class,x0,y0,x1,y1\n1.png,green,12,8,24,16\n")
-    (tmp_path / "points.csv").write_text("image,class,x,y\n1.png,green,14,10\n")
-    data, shown = data_of(root, **{f"train_{kind}": tmp_path / f"{kind}.csv"}), []
+def test_images_with_a_rare_tag_are_repeated(root, repeat, repeats):
+    data, shown = data_of(root), []
     kept = [
         one for one in data.train_records if not one.tags or one.name in ("1.png", "3.png", "5.png", "7.png")
     ]
@@ -198,7 +196,7 @@ def test_outlines_have_the_tagged_images_repeated_and_clicks_do_not(root, tmp_pa
         shown.extend(batch["index"].tolist())
 
     callback = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_start=watch)
-    fit(data, 5, [callback], method={"outline": "none"})
+    fit(data, 5, [callback], method={"repeat_rare_tags": repeat})
     expected = [repeats if one.tags else 1 for one in kept]
     assert np.bincount(shown[: sum(expected)]).tolist() == expected
 

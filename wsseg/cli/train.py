@@ -102,7 +102,7 @@ def _train(job: Job[TrainSettings]) -> tuple[Path, float | None, Values]:
     data, saved = _load_libraries_and_data(config, resumed.checkpoint)
 
     from wsseg.training.datamodule import TaggedDataModule
-    from wsseg.training.labels import label_kinds
+    from wsseg.training.labels import label_kinds, untagged_share
     from wsseg.training.run import ranks
     from wsseg.training.run.hardware import choose_hardware
     from wsseg.training.run.loggers import check_logger
@@ -123,6 +123,7 @@ def _train(job: Job[TrainSettings]) -> tuple[Path, float | None, Values]:
         on_gpu=hardware.on_gpu,
         num_images=len(records),
         labels=label_kinds(records),
+        untagged_share=untagged_share(records),
         background=data.images.background,
     )
     notices = []

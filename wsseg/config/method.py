@@ -33,7 +33,7 @@ class MethodSettings(Settings):
     colour_jitter: Fraction = 0.3
     """How far a crop's saturation, contrast and brightness may change."""
 
-    repeat_rare_tags: bool | Auto = "auto"
+    repeat_rare_tags: bool = True
     """Show an image more often, the more the untagged images outnumber those of its rarest tag."""
 
     # Boxes and clicks
@@ -87,6 +87,8 @@ class MethodSettings(Settings):
     """How many such copies are taken, evenly spaced."""
     teach_scales: Annotated[tuple[Positive, ...], Range(1)] = (1.0,)
     """Sizes at which that copy sees each image, as factors of the canvas; for `teacher=`, of its `size`."""
+    teach_smoothing_steps: Count | None = 6
+    """That copy's `model.smoothing_steps`. null: the network's."""
     teach_refine_iterations: Count = 2
     """Steps of colour refinement on its labels."""
     freeze_backbone: bool = True
@@ -104,6 +106,8 @@ class MethodSettings(Settings):
     """How far the moving average goes towards the network in each step."""
     average_weight: Fraction = 0.8
     """Its share of a switched map. The first pseudo-label has the rest, which keeps masks from drifting."""
+    switch_growth: Positive = 2.0
+    """A class does not switch to the average where that draws it over so many times its first size."""
     switch_tau: Fraction = 0.7
     """A class switches in an image only if the network gives it this probability there."""
     switch_min_loss: NonNegative | None = None
@@ -112,9 +116,9 @@ class MethodSettings(Settings):
     # Losses
     kl_weight: NonNegative = 0.1
     """Of the balanced KL loss, in which a small thing counts as much as its background."""
-    kl_until: Fraction = 0.7
-    """For a student, that loss counts until it finds a thing with this probability, as it would then draw it
-    too large. 1: always."""
+    kl_until: NonNegative | None = 1.0
+    """That loss grows things, so for a student it counts only until a thing is this many times as large as in
+    the first label, and as a mean over classes. null: always, as a sum."""
     cross_entropy_weight: NonNegative = 1.0
     """Of softmax cross-entropy."""
     dice_weight: NonNegative = 1.0

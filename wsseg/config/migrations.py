@@ -7,7 +7,7 @@ from wsseg.config.presets import BACKBONES, CAM_METHOD
 
 _NEW_IN_FORMAT_2 = ("dice_weight", "label_weight", "mirror_below", "feature_dropout")
 _NEW_IN_FORMAT_3 = (
-    *("stretch", "turn_share", "repeat_rare_tags", "tags_tune_backbone"),
+    *("stretch", "turn_share", "repeat_rare_tags", "tags_tune_backbone", "teach_smoothing_steps"),
     *("frozen_share", "restart_lr", "label_start", "label_share", "cpu_bfloat16", "outline", "kl_until"),
 )
 _IN_EVERY_RELEASED_METHOD = {"seeds", "spread_steps", "cpg_classes", "teach_rounds", "tag_weight_decay"}
@@ -28,7 +28,7 @@ def from_format_2(config: Mapping[str, Any]) -> dict[str, Any]:
     method, model = dict(config["method"]), dict(config.get("model", {}))
     implied = {key: CAM_METHOD[key] for key in _NEW_IN_FORMAT_3}
     if method.get("seeds") == "ensemble":
-        implied |= {"name": "ensemble", "stretch": True, "repeat_rare_tags": "auto"}
+        implied |= {"name": "ensemble", "stretch": True, "repeat_rare_tags": True}
         refiners = ["colour", "contour", "correction"]
         method["switch_start"] = None  # Those seeds had a switch of their own.
     else:

@@ -37,7 +37,7 @@ class ModelSettings(Settings):
     head_channels: Annotated[int, Range(8, 1024)] | Auto = "auto"
     """The mask head's width, a multiple of 8."""
     smoothing_steps: Annotated[int, Range(0, 64)] | Auto = "auto"
-    """Random-walk steps on the mask head's maps, at test time and as a teacher."""
+    """Random-walk steps on the mask head's maps, at test time."""
     smoothing_area: Fraction | Auto = "auto"
     """Smoothing dissolves small things, so it sets in for maps that cover about this share of an image."""
     compile: bool = False

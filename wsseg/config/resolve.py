@@ -12,8 +12,12 @@ from wsseg.config.presets import BACKBONES, BUDGETS, INFERENCE, METHODS, MODELS,
 Config = Mapping[str, Any]
 
 # For these keys, null is a value. For all others it leaves the choice open, as "auto" does.
-_NULLABLE = {"weights", "switch_start", "switch_min_loss", "teach_start", "restart_lr"}
+_NULLABLE = {
+    *("weights", "switch_start", "switch_min_loss", "teach_start", "teach_smoothing_steps"),
+    *("kl_until", "restart_lr"),
+}
 _MANY_LABELS = 50
+_MANY_UNTAGGED = 0.1
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Facts:
     family: Family | None = None  # of a backbone that is not one of ours
     num_images: int = 0  # for training
     labels: Collection[str] = ()  # for each that has more than tags: "masks", "boxes" or "points"
+    untagged_share: float = 0.0  # of the training images
     background: bool = True
     init: Config = field(default_factory=dict)  # the entry "wsseg" of the checkpoint `init`
 
@@ -134,10 +139,12 @@ def _method(config: Config, family: Family, facts: Facts) -> MethodSettings:
         chosen["outline"] = "sam" if has_prompts else "none"
     has_masks = "masks" in facts.labels or (has_prompts and chosen["outline"] == "sam")
 
-    # Fine-tuning pays where masks hold the student to the task, and takes too long on a CPU.
+    # Fine-tuning pays where masks hold the student to the task, or images that are all background. It takes
+    # too long on a CPU.
     if chosen["teach_start"] == "auto":
         start = 0.667 if len(facts.labels) < _MANY_LABELS else 0.5  # Many have more to teach.
-        chosen["teach_start"] = start if facts.on_gpu and has_masks else None
+        pays = has_masks or facts.untagged_share >= _MANY_UNTAGGED
+        chosen["teach_start"] = start if facts.on_gpu and pays else None
     student = chosen["teach_start"]
     rules = {
         # The student first has to get used to augmented images.
@@ -145,8 +152,6 @@ def _method(config: Config, family: Family, facts: Facts) -> MethodSettings:
         # A head on frozen features would only learn the few labelled images by heart.
         "label_weight": 0.0 if student is None else 1.0,
         "label_start": student or 0.0,
-        # Outlines make seeds tight, which leaves few pixels of small, rare things. Wide ones would mislead.
-        "repeat_rare_tags": has_masks or "boxes" in facts.labels,
     }
     return MethodSettings.from_dict(chosen | {key: rules[key] for key in rules if chosen[key] == "auto"})
 
@@ -191,12 +196,15 @@ def _idle_keys(config: Config) -> Iterator[tuple[Collection[str], str]]:
         )
         yield ["backbone_lr", "frozen_share", *crops], "the backbone stays frozen: see method.teach_start"
     if not (has_copy or is_taught):
-        yield ["teach_rounds", "teach_scales", "teach_refine_iterations"], "method.teach_start is null"
+        of_teachers = ["teach_rounds", "teach_scales", "teach_smoothing_steps", "teach_refine_iterations"]
+        yield [*of_teachers, "kl_until"], "method.teach_start is null"
     if method["outline"] == "none":
         yield [key for key in method if key.startswith("outline_")], "method.outline is none"
     if method["switch_start"] is None:
-        yield ["switch_rounds", "switch_min_loss", "average_rate", "average_weight"], "nothing switches"
+        of_average = ["average_rate", "average_weight", "switch_growth"]
+        yield ["switch_rounds", "switch_min_loss", *of_average], "nothing switches"
     if is_taught:
         of_seeds = ["seeds", "refiners", "cpg_classes", "spread_steps", "refine_iterations", "mask_start"]
         of_copies = ["switch_start", "switch_rounds", "switch_tau", "switch_min_loss", "teach_start"]
-        yield [*of_seeds, *of_copies, "teach_rounds"], "the teacher makes all pseudo-labels"
+        of_copies += ["teach_rounds", "teach_smoothing_steps"]
+        yield [*of_seeds, *of_copies], "the teacher makes all pseudo-labels"

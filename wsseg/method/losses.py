@@ -16,7 +16,9 @@ from wsseg.ops import balanced_kl, multilabel_margin_loss, reduce_back_mean, red
 LOSS_NAMES = ("loss_tags", "loss_background", "loss_kl", "loss_cross_entropy", "loss_dice", "loss_labels")
 
 
-def step_losses(step: Step, method: MethodSettings, with_labels: bool, is_student: bool) -> dict[str, Tensor]:
+def step_losses(
+    step: Step, method: MethodSettings, with_labels: bool, kl_weights: Tensor | None
+) -> dict[str, Tensor]:
     """The weighted losses that apply to `step`, by the names under which they are logged."""
     losses = {"loss_tags": tag_loss(step.tag_logits, step.tags, method.tag_loss)}
     if method.background_weight:
@@ -26,7 +28,7 @@ def step_losses(step: Step, method: MethodSettings, with_labels: bool, is_studen
     if step.pseudo_labels is None:
         return losses
     for name, weight, compare in (
-        ("loss_kl", method.kl_weight, functools.partial(kl_loss, until=method.kl_until if is_student else 1)),
+        ("loss_kl", method.kl_weight, functools.partial(kl_loss, weights=kl_weights)),
         ("loss_cross_entropy", method.cross_entropy_weight, cross_entropy_loss),
         ("loss_dice", method.dice_weight, dice_loss),
     ):
@@ -78,15 +80,13 @@ def _centrality(valid: Tensor) -> Tensor:
     return torch.minimum(along(2, across=3), along(3, across=2))
 
 
-def kl_loss(mask_logits: Tensor, targets: Tensor, until: float = 1.0) -> Tensor:
+def kl_loss(mask_logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
     """Balanced KL of logits and targets (N, C, h, w), averaged over images and summed over classes.
 
-    A plane is left out once one of its positive pixels has a probability above `until`.
+    `weights` (N, C) scale each plane's loss.
     """
     losses = balanced_kl(mask_logits, targets, IGNORE)
-    if until < 1:
-        losses = losses * ((_probabilities(mask_logits.detach()) * (targets == 1)).amax(dim=(2, 3)) <= until)
-    return reduce_front_mean(losses).sum()
+    return reduce_front_mean(losses if weights is None else losses * weights).sum()
 
 
 def cross_entropy_loss(mask_logits: Tensor, targets: Tensor) -> Tensor:
@@ -102,13 +102,13 @@ def cross_entropy_loss(mask_logits: Tensor, targets: Tensor) -> Tensor:
 def dice_loss(mask_logits: Tensor, targets: Tensor) -> Tensor:
     """One less the Dice score over the whole batch, averaged over the classes that it shows."""
     counted = (targets != IGNORE).all(dim=1, keepdim=True)  # (N, 1, h, w)
-    found = _probabilities(mask_logits) * counted
+    found = probabilities(mask_logits) * counted
     targets = targets * counted
     overlap, found, wanted = (planes.sum(dim=(0, 2, 3)) for planes in (found * targets, found, targets))
     shown = wanted > 0
     return ((1 - 2 * overlap / (found + wanted + 1)) * shown).sum() / shown.sum().clamp(min=1)
 
 
-def _probabilities(mask_logits: Tensor) -> Tensor:
+def probabilities(mask_logits: Tensor) -> Tensor:
     """Each class's share of a softmax with a background logit of 0."""
     return (mask_logits - F.softplus(mask_logits.logsumexp(dim=1, keepdim=True))).exp()

@@ -1,11 +1,13 @@
 """The student's pseudo-labels: a frozen teacher's, which then switch to the student's own moving average."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from wsseg.config.method import MethodSettings
+from wsseg.method.losses import probabilities
 from wsseg.method.maps import IGNORE, log_shares, one_hot, refine, resize
 from wsseg.method.pseudo_labels import threshold
 from wsseg.method.step import Step
@@ -13,6 +15,8 @@ from wsseg.models import Network
 from wsseg.ops import balanced_kl
 
 _FAINTEST_PEAK = 0.05  # a map that stays below this is noise, and is not raised to 1
+_SPECK = 0.01  # of a crop; a smaller thing may grow as if it were this large, or a missed one never could
+_PRIOR_IMAGES = 2  # a class that so many labelled images show counts its own as much as all classes'
 
 
 @torch.no_grad()
@@ -50,24 +54,64 @@ def teacher_labels(
     return torch.cat([(value * 255).round(), index], dim=1).to(torch.uint8)
 
 
-def student_labels(
-    step: Step, taught: Tensor, average_logits: Tensor | None, switch: nn.Module, method: MethodSettings
-) -> Tensor:
-    """From the step's crops (N, 2, H / 4, W / 4) of `teacher_labels`, and the average's mask logits, if any.
+def size_factors(taught: Tensor, known: Tensor) -> Tensor:
+    """(C,): how many times larger the labels (L, C, S, S) draw each class than the teacher's (L, 2, S, S)."""
+    true = (known == 1).sum(dim=(2, 3))
+    drawn = ((_maps(taught, known.shape[1]) > 0.5) & (known != IGNORE)).sum(dim=(2, 3))
+    is_shown = true > 0
+    # Bounded, since a thing that the teacher misses says nothing of how wide it draws.
+    logs = ((true + 1) / (drawn + 1)).log().clamp(-1, 1) * is_shown
+    shared = logs.sum() / is_shown.sum().clamp(min=1)
+    return ((logs.sum(dim=0) + _PRIOR_IMAGES * shared) / (is_shown.sum(dim=0) + _PRIOR_IMAGES)).exp()
 
-    A tagged class that the average finds in a crop switches to a blend of the two. Alone, the average would
-    compound any bias of the losses, until a class had swallowed its neighbours.
+
+class FirstLabels(NamedTuple):
+    """What the teacher says of a step's crops."""
+
+    maps: Tensor  # (N, C, H / 4, W / 4)
+    sizes: Tensor  # (N, C): the pixels that each class should cover
+
+    @classmethod
+    def of(cls, step: Step, taught: Tensor, factors: Tensor) -> "FirstLabels":
+        """From crops (N, 2, H / 4, W / 4) of `teacher_labels`, and `size_factors`."""
+        maps = _maps(taught, len(factors))
+        covered = (maps > 0.5) * factors[:, None, None]
+        if step.known is not None:
+            covered = torch.where(step.known == IGNORE, covered, step.known)
+        return cls(maps, covered.sum(dim=(2, 3)))
+
+
+def student_labels(
+    step: Step, first: FirstLabels, average_logits: Tensor | None, switch: nn.Module, method: MethodSettings
+) -> Tensor:
+    """Targets from the first labels, and from the average's mask logits, if any.
+
+    A tagged class that the average finds in a crop switches to a blend of the two, unless it has outgrown its
+    first label. Alone, the average would compound any bias, until a class had swallowed its neighbours.
     """
-    maps = one_hot(taught[:, 1:], step.tags.shape[1]) * (taught[:, :1] / 255)
-    unswitched = threshold(step, maps, method)
+    unswitched = threshold(step, first.maps, method)
     if average_logits is None:
         return unswitched
-    own = log_shares(average_logits, step.tags, step.background)[:, 1:].exp()
+    own = log_shares(average_logits, step.tags, step.background)[:, 1:].exp() * step.valid
+    most = method.switch_growth * first.sizes.clamp(min=_SPECK * own[0, 0].numel())
+    peaks = own.amax(dim=(2, 3)) * ((own > 0.5).sum(dim=(2, 3)) <= most)
     loss = balanced_kl(average_logits, unswitched, IGNORE)
-    peaks = (own * step.valid).amax(dim=(2, 3))
-    blend = torch.logit(torch.lerp(maps, own, method.average_weight), eps=1e-4)
-    switched = switch(maps.contiguous(), blend, loss, step.tags, peaks)
-    return threshold(step, switched, method)
+    blend = torch.logit(torch.lerp(first.maps, own, method.average_weight), eps=1e-4)
+    return threshold(step, switch(first.maps.contiguous(), blend, loss, step.tags, peaks), method)
+
+
+def kl_weights(step: Step, first: FirstLabels, until: float) -> Tensor:
+    """(N, C): 0 where the student's mask is over `until` times its size in the first labels.
+
+    Learning from its own average wears thin things away, and balanced KL makes things grow, so the two meet
+    at that size. Like Dice, it is here a mean over classes: as a sum, it floods a set that has many.
+    """
+    found = (probabilities(step.mask_logits) > 0.5) & step.valid
+    return (found.sum(dim=(2, 3)) <= until * first.sizes) / step.tags.shape[1]
+
+
+def _maps(taught: Tensor, num_classes: int) -> Tensor:
+    return one_hot(taught[:, 1:], num_classes) * (taught[:, :1] / 255)
 
 
 @torch.no_grad()

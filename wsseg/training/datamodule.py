@@ -20,7 +20,7 @@ from wsseg.data import PhotoSet, PixelFormat, Record, check_dataset, open_datase
 from wsseg.data.run_split import CHECKPOINT_KEY as SPLIT_KEY
 from wsseg.evaluation.training_set import CHECKPOINT_KEY, describe_training_set, tag_matrix
 from wsseg.training.batches import on_canvases
-from wsseg.training.labels import label_kinds
+from wsseg.training.labels import label_kinds, untagged_share
 from wsseg.training.loader import BatchShape, TrainLoader
 from wsseg.training.memory import images_that_fit
 from wsseg.training.order import Blocks, Order
@@ -100,6 +100,7 @@ class TaggedDataModule(LightningDataModule):
         self.classes, self.pixels, self.background = images.classes, images.pixels, images.background
         self.train_records, self.val_records = images.split("train"), images.split("val")
         self.label_kinds = label_kinds(self.train_records)
+        self.untagged_share = untagged_share(self.train_records)
         self._test = images.split_with_faults("test" if "test" in images.split_names else "val")
         self._split = images.split_record()
         self.loader: TrainLoader | None = None  # during a fit

@@ -59,6 +59,10 @@ def label_kinds(records: Sequence[Record]) -> list[str]:
     return list(filter(None, fullest))
 
 
+def untagged_share(records: Sequence[Record]) -> float:
+    return sum(not record.tags for record in records) / max(1, len(records))
+
+
 def known_pixels(inputs: Batch, crop: Crop, side: int) -> Tensor | None:
     """(N, C, side, side): 1 where the labels put a class, 0 where they rule it out, and elsewhere IGNORE."""
     if "true_mask" not in inputs:

@@ -219,6 +219,8 @@ class WeakSegmenter(LightningModule):
             return copy.deepcopy(self.network, {id(each): each for each in shared}).requires_grad_(False)
 
         self.snapshot = copied() if schedule.snapshots else None
+        if self.snapshot is not None and self.method.teach_smoothing_steps is not None:
+            self.snapshot.spec["smoothing_steps"] = self.method.teach_smoothing_steps
         self.average = copied() if schedule.average < schedule.end else None
 
     def setup(self, stage: str) -> None:
@@ -229,7 +231,10 @@ class WeakSegmenter(LightningModule):
                     f"The module has the classes {self.classes}, but the data has {data.classes}."
                 )
             self._facts = dataclasses.replace(
-                self._facts, labels=data.label_kinds, background=data.background
+                self._facts,
+                labels=data.label_kinds,
+                untagged_share=data.untagged_share,
+                background=data.background,
             )
             crop_size = self._given["data"]["crop_size"] or data.crop_size
             self._given["data"] = {"crop_size": crop_size, "batch_size": data.batch_size, "tile": data.tile}

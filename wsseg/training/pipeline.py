@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from wsseg.method import Step
 from wsseg.method.losses import step_losses
 from wsseg.method.protocols import checked_loss
-from wsseg.method.student import student_labels
+from wsseg.method.student import FirstLabels, kl_weights, student_labels
 from wsseg.models import Network
 from wsseg.ops.devices import has_bfloat16
 from wsseg.progress import Progress
@@ -51,24 +51,28 @@ class TrainingPipeline:
                 parts.findings = preparer.fit_parts(now)
         if is_first or now == schedule.backbone:
             backbone.train(now >= schedule.backbone)
-        if now >= schedule.teach and (is_first or now in schedule.snapshots):
+        if has_new_teacher := now >= schedule.teach and (is_first or now in schedule.snapshots):
             if parts.teacher is not None:
                 preparer.use_teacher(parts.teacher.network, parts.teacher.settings.size)
             elif parts.snapshot is not None:
                 preparer.use_teacher(parts.snapshot, None)
         preparer.cache.hold(now)
+        if has_new_teacher:
+            self._size_factors = preparer.size_factors()
 
     def __call__(self, inputs: Batch) -> Batch:
         """The losses and the masks' areas. Within a phase, it launches the same kernels every time."""
         parts, view, areas = self._parts, self.preparer.view(inputs), {}
-        step = self._forward(inputs, view)
+        step, weights = self._forward(inputs, view), None
         if self._now >= parts.schedule.masks:
             with torch.no_grad():
-                labels = self._pseudo_labels(step, inputs, view)
+                if self._now >= parts.schedule.teach:
+                    labels, weights = self._student_labels(step, inputs, view)
+                else:
+                    labels = self._labels_from_seeds(step, inputs)
                 areas["areas"] = sum_areas(step.mask_logits > 0, step.tags, step.valid)
             step = dataclasses.replace(step, pseudo_labels=labels)
-        with_labels, is_student = self._now >= parts.schedule.labels, self._now >= parts.schedule.teach
-        losses = step_losses(step, parts.method, with_labels, is_student)
+        losses = step_losses(step, parts.method, self._now >= parts.schedule.labels, weights)
         for name, part in parts.extra_losses.items():
             if (loss := part(step)) is not None:
                 losses[name] = checked_loss(part, loss)
@@ -103,14 +107,19 @@ class TrainingPipeline:
             logits = self._segment(features, view.images, self.preparer.dropout(inputs))
         return dataclasses.replace(step, mask_logits=_planes(logits))
 
-    def _pseudo_labels(self, step: Step, inputs: Batch, view: View) -> Tensor:
-        parts, schedule, own = self._parts, self._parts.schedule, None
-        if self._now >= schedule.teach:
-            if self._now >= schedule.average:
-                own = self._logits_of(parts.average, view.true_colours, step)
-            taught = view.crop.labels(inputs["labels"], step.valid.shape[2])
-            return student_labels(step, taught, own, parts.switch, parts.method)
-        if self._now >= schedule.switch:
+    def _student_labels(self, step: Step, inputs: Batch, view: View) -> tuple[Tensor, Tensor | None]:
+        """The targets, and any weights (N, C) on their balanced KL loss."""
+        parts, until, own = self._parts, self._parts.method.kl_until, None
+        if self._now >= parts.schedule.average:
+            own = self._logits_of(parts.average, view.true_colours, step)
+        taught = view.crop.labels(inputs["labels"], step.valid.shape[2])
+        first = FirstLabels.of(step, taught, self._size_factors)
+        weights = None if until is None else kl_weights(step, first, until)
+        return student_labels(step, first, own, parts.switch, parts.method), weights
+
+    def _labels_from_seeds(self, step: Step, inputs: Batch) -> Tensor:
+        parts, own = self._parts, None
+        if self._now >= parts.schedule.switch:
             own = self._logits_of(parts.snapshot, step.images, step)
         labeller = labeller_of(parts)
         return labeller(step, inputs["seeds"].float() if "seeds" in inputs else labeller.seed(step), own)

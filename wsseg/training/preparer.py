@@ -11,7 +11,7 @@ from torch import Tensor
 from wsseg.config.method import MethodSettings
 from wsseg.method import Step, TrainingSet
 from wsseg.method.schedule import Schedule
-from wsseg.method.student import teacher_labels
+from wsseg.method.student import size_factors, teacher_labels
 from wsseg.models import Features, Network
 from wsseg.models.features import MASK_STRIDE
 from wsseg.models.store import FeatureStore
@@ -27,6 +27,7 @@ from wsseg.training.outlines import SOURCE, outline
 from wsseg.training.parts import Parts, labeller_of
 
 _DROPOUT_PATTERNS = 2048
+_IMAGES_FOR_SIZES = 128
 
 
 class View(NamedTuple):
@@ -132,6 +133,17 @@ class BatchPreparer:
 
         self.cache.forget("seeds")
         self.cache.define("labels", label)
+
+    def size_factors(self) -> Tensor:
+        """(C,): by how much the user's labels are larger than the teacher's. With none, they are 1."""
+        if self._labels is None:
+            return torch.ones(len(self._parts.classes), device=self._device)
+        images, side, pairs = self._labels.images.numpy(), self._side // MASK_STRIDE, []
+        for batch in self.cache.batches(images[:: -(-len(images) // _IMAGES_FOR_SIZES)]):
+            inputs = self._gathered(batch, ["sizes", "labels"])
+            whole = Crop.whole(inputs["sizes"] / self._side)
+            pairs.append((whole.labels(inputs["labels"], side), known_pixels(inputs, whole, side)))
+        return size_factors(*map(torch.cat, zip(*pairs, strict=True)))
 
     # A step
 
