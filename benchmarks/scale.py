@@ -1,4 +1,4 @@
-"""The defaults on 1, 10 and 25 times a set and on 120,000 images, with 80 classes and 8 GiB of GPU."""
+"""The defaults on a set and on 120,000 repeats of its images, with 80 classes and 8 GiB of GPU."""
 
 import contextlib
 import dataclasses
@@ -60,8 +60,7 @@ def run(bench: Bench) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder, _capped(bench):
         records, classes = jpegs(bench, Path(folder), IMAGES)
         speeds = []
-        counts = [times * len(records) for times in (1, 10, 25)] + [MOST_IMAGES]
-        for count in counts[:2] if bench.small else counts:
+        for count in (len(records), 10 * len(records) if bench.small else MOST_IMAGES):
             images = _repeated(records, -(-count // len(records)), len(classes))[:count]
             overrides: Config = {
                 "model": model_name({}, Facts(bench.on_gpu)),
