@@ -110,6 +110,12 @@ def test_files_that_a_kill_left_unrecorded_are_moved_aside(tmp_path):
     assert OutputFolder(tmp_path / "out", "predict").owns("masks/a.png")
 
 
+def test_another_program_s_lock_file_is_left_alone(tmp_path):
+    (tmp_path / ".lock").write_text("mine")
+    command(tmp_path, {"table.csv": "new"})
+    assert (tmp_path / ".lock").read_text() == "mine"
+
+
 def test_a_second_command_is_kept_out(tmp_path, monkeypatch):
     monkeypatch.setattr("wsseg.files.SECONDS_FOR_A_LOCK", 0)
     with pytest.raises(BlockingIOError, match="Another run"):

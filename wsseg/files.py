@@ -20,6 +20,7 @@ from typing import BinaryIO
 from filelock import FileLock, Timeout
 
 RECORD = ".wsseg.json"
+LOCK = ".wsseg.lock"  # It is emptied and deleted, so its name must be no other program's.
 SECONDS_FOR_A_LOCK = 1  # The ranks of a killed run take a moment to follow it.
 
 # For each folder that a command is writing to, a file that its threads and forked workers all append to.
@@ -70,7 +71,7 @@ def locked(folder: Path) -> Iterator[None]:
         raise NotADirectoryError(f"out='{folder}' is a file. Give a folder.")
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
+    lock = FileLock(folder / LOCK)
     try:
         lock.acquire(timeout=SECONDS_FOR_A_LOCK)
     except Timeout:

@@ -93,7 +93,7 @@ def read_json(path):
 
 
 def contents(folder):
-    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".wsseg.lock")
     return {path: path.read_bytes() for path in files}
 
 
