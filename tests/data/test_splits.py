@@ -100,6 +100,18 @@ def test_augmented_copies_stay_together(tmp_path, patterns):
     assert "val" in split.values()
 
 
+@pytest.mark.parametrize("folder", ["{}/output", "output/{}"])
+@pytest.mark.parametrize("stem", ["{}", "{}_flip", "scan_original_{}"])
+def test_augmentor_s_copies_stay_with_a_source_whose_name_each_class_has(tmp_path, folder, stem):
+    files = [(tag, stem.format(number) + ".jpg") for tag in ("crack", "hole") for number in range(20)]
+    copies = {
+        f"{tag}/{file}": f"{folder.format(tag)}/{tag}_original_{file}_{'ab' * 16}.jpg" for tag, file in files
+    }
+    add_photos(tmp_path, *copies, *copies.values())
+    split = sides(open_folder(tmp_path, table([*copies, *copies.values()])))
+    assert all(split[source] == split[copy] for source, copy in copies.items()) and "val" in split.values()
+
+
 @pytest.mark.parametrize(
     "heading", ["patient_id", "Subject", "Part No.", "scene", "plant_id", "StudyInstanceUID"]
 )

@@ -17,8 +17,8 @@ from wsseg.data.records import Boxes, MaskSource
 _FLIP = r"[hv]?flip(?:ped)?(?:[ _-]?(?:h|v|lr|ud|horizontal|vertical))?"
 _CHANGE = rf"(?:aug|augmented|{_FLIP}|mirrored|rot|rotated?|copy)"
 _AUGMENTED = re.compile(
-    rf"^{_CHANGE}(?:[ _-]?\d+)?[ _-](?=.)|(?<=.)(?:[ _.-]+{_CHANGE}(?:[ _-]?\d+| \(\d+\))?)+$"
-    r"|^.+_original_|\.[a-z]{3,4}_[0-9a-f-]{32,36}$"  # Augmentor's
+    r"^.+?_original_|\.[a-z]{3,4}_[0-9a-f-]{32,36}$"  # Augmentor's
+    rf"|^{_CHANGE}(?:[ _-]?\d+)?[ _-](?=.)|(?<=.)(?:[ _.-]+{_CHANGE}(?:[ _-]?\d+| \(\d+\))?)+$"
 )
 _WORD_END = re.compile("[ _.-]")
 _MOST_COPIES = 200  # More names with one source, as in `img_aug_1` to `img_aug_9999`, only count the images.
@@ -147,17 +147,27 @@ def _few_with_masks(entries: Mapping[str, Entry], target: float) -> set[str]:
 
 
 def _augmented_copies(names: Sequence[str]) -> dict[tuple[str, str], list[str]]:
-    """The images whose names show one source. That may lie in another folder, if its name is unique."""
+    """The images whose names show one source. That may lie in another folder."""
     sources, originals = defaultdict[tuple[str, str], list](list), defaultdict[str, list](list)
     for name in names:
         stem, upload = fold(stem_of(name)), ".rf." in name and ROBOFLOW_UPLOAD.fullmatch(name)
         source = _AUGMENTED.sub("", fold(upload[1]) if upload else stem)
-        (originals[stem] if source == stem else sources[dirname(name), source]).append(name)
+        originals[stem].append(name)  # A copy may be copied in turn.
+        if source != stem:
+            sources[dirname(name), source].append(name)
     for (folder, source), members in sources.items():
-        namesakes = originals.get(source, [])
-        members += [name for name in namesakes if len(namesakes) == 1 or dirname(name) == folder]
+        members += _nearest(originals.get(source, []), folder)
     most = min(_MOST_COPIES, len(names) / 2)
     return {key: members for key, members in sources.items() if len(members) <= most}
+
+
+def _nearest(namesakes: list[str], folder: str) -> list[str]:
+    """The only one, or those whose folders are most like `folder`, as `crack` is like `output/crack`."""
+    own = set(folder.split("/"))
+    folders = {name: set(dirname(name).split("/")) for name in namesakes}
+    apart = {name: len(own ^ parts) for name, parts in folders.items() if own & parts or len(folders) == 1}
+    least = min(apart.values(), default=0)
+    return [name for name in apart if apart[name] == least]
 
 
 def _variants(names: Collection[str]) -> list[list[str]]:
