@@ -49,7 +49,7 @@ def test_a_mark_for_an_empty_cell_is_a_class_only_if_listed(root, mark):
 
 
 @pytest.mark.parametrize(
-    "heading", ["fold", "kfold", "Reviewed", "is_duplicate", "holdout", "test_set", "split_idx"]
+    "heading", ["fold", "kfold", "Reviewed", "is_duplicate", "holdout", "cv_fold", "split_idx"]
 )
 def test_bookkeeping_is_a_class_only_if_listed(root, heading):
     photo_set = open_folder(root, f"image,dent,{heading}\na,1,0\nb,0,1\nc,1,1")
@@ -61,6 +61,29 @@ def test_bookkeeping_is_a_class_only_if_listed(root, heading):
 def test_a_flag_may_give_the_split(root):
     photo_set = open_folder(root, "image,dent,is_test\na,1,0\nb,0,0\nc,1,1")
     assert (photo_set.classes, names_in(photo_set, "val")) == (("dent",), ["c.jpg"])
+
+
+@pytest.mark.parametrize("heading", ["train", "Val", "test", "valid", "test_set"])
+def test_a_flag_with_a_split_s_bare_name_needs_its_role_given(root, heading):
+    for table in (f"image,tags,{heading}\na,dent,1\nb,,0", f"image,dent,{heading}\na,1,1\nb,0,0"):
+        with pytest.raises(ValueError, match=rf"data.columns.split=\[{heading}\].*classes.txt"):
+            open_folder(root, table)
+    photo_set = open_folder(root, columns={"split": heading})
+    assert photo_set.classes == ("dent",)
+    assert names_in(photo_set, "train") == ["a.jpg" if heading == "train" else "b.jpg"]
+    assert open_folder(root, columns={"tags": ["dent", heading]}).classes == ("dent", heading)
+    assert open_folder(root, None, f"dent\n{heading}").classes == ("dent", heading)
+
+
+@pytest.mark.parametrize(("start", "given"), [("", ["val", "test", "train"]), ("is_", None)])
+def test_each_split_may_have_its_own_flag(root, start, given):
+    table = f"image,dent,{start}train,{start}val,{start}test\na,1,1,0,0\nb,0,0,1,0\nc,1,0,0,1"
+    photo_set = open_folder(root, table, columns={"split": given})
+    assert [names_in(photo_set, side) for side in ("train", "val", "test")] == [
+        ["a.jpg"],
+        ["b.jpg"],
+        ["c.jpg"],
+    ]
 
 
 @pytest.mark.parametrize(("second", "read"), [("0,1", "ab"), (",1", "abc")])

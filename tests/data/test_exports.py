@@ -12,7 +12,7 @@ from PIL import Image
 from tests.data.files import add_photos, check_folder, names_in, open_folder, tags_by_photo, the_one
 from tests.datasets import run_lengths, write_coco
 from wsseg.cli.check_data import main
-from wsseg.data import Box, Point, open_dataset, write_mask
+from wsseg.data import Box, Point, RunSplit, open_dataset, write_mask
 
 WIDTH, HEIGHT = 40, 20
 # An upright bar, which tools give as a lying one that is turned by 90 degrees; a square; and a click.
@@ -196,23 +196,33 @@ def test_a_mark_that_may_group_thousands_is_not_guessed(root, tmp_path, rows, re
         assert labels_of(root, train_points=path)["a.jpg"].points == (Point(2, *result),)
 
 
-def test_percentages_are_refused(root, tmp_path):
+@pytest.mark.parametrize("corner", ["12.5,8", "12,8"])
+def test_percentages_are_refused_unless_declared_pixels(root, tmp_path, corner):
     add_photos(root, "a.jpg", size=(400, 300))
-    path = write(
-        tmp_path / "boxes.csv", "image,class,x0,y0,x1,y1\na,crack,12.5,8,60,31.2\na,hole,55,40,98,77"
+    path = write(tmp_path / "b.csv", f"image,class,x0,y0,x1,y1\na,crack,{corner},60,31\na,hole,55,40,98,77")
+    assert "data.in_pixels=true" in the_one(check_folder(root, train_boxes=path).errors, "percentages")
+    assert labels_of(root, train_boxes=path, in_pixels=True)["a.jpg"].boxes[1][1:5] == (55, 40, 98, 77)
+    stored = RunSplit(open_folder(root).classes, True, {})
+    assert (
+        not open_dataset({"name": "folder", "root": root, "train_boxes": path}, split=stored)
+        .as_read("train")
+        .errors
     )
-    the_one(check_folder(root, train_boxes=path).errors, "percentages")
 
 
+@pytest.mark.parametrize("key", ["train_boxes", "train_masks"])
 @pytest.mark.parametrize(
-    ("bbox", "cause"), [([0.1, 0.2, 0.5, 0.5], "fractions"), ([12.5, 8, 60, 31], "percent")]
+    ("bbox", "cause"),
+    [([0.1, 0.2, 0.5, 0.5], "fractions"), ([12.5, 8, 60, 31], "percent"), ([51, 8, 50, 31], "percent")],
 )
-def test_an_export_in_other_units_is_refused_too(root, tmp_path, bbox, cause):
+def test_an_export_in_other_units_is_refused_too(root, tmp_path, key, bbox, cause):
     add_photos(root, "a.jpg", size=(400, 300))
     document = json.loads(coco(tmp_path).read_text())
     document["images"][0] |= {"width": 400, "height": 300}
-    document["annotations"] = [{"image_id": 0, "category_id": 1, "bbox": bbox}] * 10
-    the_one(check_folder(root, train_boxes=write(tmp_path / "units.json", document)).errors, cause)
+    x, y, width, height = bbox
+    outline = [[x, y, x + width, y, x, y + height]]
+    document["annotations"] = [{"image_id": 0, "category_id": 1, "bbox": bbox, "segmentation": outline}] * 2
+    the_one(check_folder(root, **{key: write(tmp_path / "units.json", document)}).errors, cause)
 
 
 def test_labels_from_before_the_exif_rotation_are_refused(root, tmp_path):

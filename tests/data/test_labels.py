@@ -138,7 +138,7 @@ def test_points_and_boxes(root, tmp_path, points):
         ("points", "z.jpg,hole,1,2", "'z.jpg' is missing"),
         ("points", "a.jpg,hoel,1,2", "row 2: the class 'hoel' is not in the data's classes"),
         ("points", "a.jpg,hole,16,2", "16x12, so the point (16, 2) lies outside"),
-        ("points", "a.jpg,hole,0.5,0.25", "not fractions"),
+        ("points", "a.jpg,hole,0.5,0.25", "seems to hold fractions"),
         ("points", 'a.jpg,hole,"1,024",2', "could be 1024 or 1.024"),
         ("points", "a.jpg,hole,nan,2", "'nan' is not a number"),
         ("points", "a.jpg,hole,1,5,2,5", "more cells than the header"),

@@ -36,6 +36,8 @@ class DataSettings(Settings):
     """Boxes to learn from: a table with `image,class,x0,y0,x1,y1`, or a labelling tool's export."""
     train_points: Paths = None
     """Clicks to learn from: a table with `image,class,x,y`, or a labelling tool's export."""
+    in_pixels: bool = False
+    """True: those labels' coordinates are pixels, even if so small that they seem to be percentages."""
 
     batch_size: PositiveCount | Auto | None = None
     """The images of a step, over all ranks. Left open, it is chosen for the model and the device."""
@@ -92,8 +94,8 @@ class Columns(Settings):
     """The column of file names."""
     tags: Names = None
     """The column of tags, or a list of the columns of 0 and 1."""
-    split: str | int | None = None
-    """The column that says train, val or test."""
+    split: Names = None
+    """The column that says train, val or test, or a list of the columns of 0 and 1 that mark them."""
     group: str | int | Literal[False] | None = None
     """The column of a patient, part or scene, whose images stay on one side of the split. False: none."""
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from posixpath import splitext
+from statistics import median_high
 from typing import Any
 
 from wsseg.config.data import DataSettings
@@ -23,6 +24,7 @@ from wsseg.data.names import FileIndex
 from wsseg.data.records import LabelSource, MaskSource, Record, Split
 
 _FIELDS = {"masks": "mask", "boxes": "boxes", "points": "points"}  # of `LabelSource`, by the kind of label
+_LEAST_NUMBERS = 8  # to tell percentages by: two boxes, or four points
 _Records = Mapping[str, Record]
 _Found = Mapping[str, Mapping[str, Annotation]]  # by image, and by each name that the export has for it
 
@@ -33,15 +35,17 @@ class UserLabels:
     Args:
         settings: The data's.
         may_be_gone: Pass over paths that do not exist, as a trained model needs none of its labels.
+        has_run: A stored run's data is asked for, whose coordinates stay the pixels that it took them for.
     """
 
-    def __init__(self, settings: DataSettings, may_be_gone: bool) -> None:
+    def __init__(self, settings: DataSettings, may_be_gone: bool, has_run: bool) -> None:
         self._settings, self._faults, self._folder = settings, Faults(), LabelsFolder()
         self.paths: list[tuple[str, Path]] = []  # each with its kind
         self._records: _Records = {}
         self._sources: dict[str, LabelSource] = {}
         self._undrawn: dict[str, MaskSource] = {}
         self._labels_all = False
+        self._judges_units = not (settings.in_pixels or has_run)
         for kind in _FIELDS:
             for given in texts(getattr(settings, f"train_{kind}")):
                 with (Faults() if may_be_gone else self._faults).collecting():
@@ -100,11 +104,15 @@ class UserLabels:
                 labels: Mapping[str, object]
                 if (path / MARKER).is_file():
                     kind, labels = "masks", folder.read(path, classes, self._settings.background is not False)
-                elif kind == "masks":
-                    masks = _masks(_match(path, kind, images, classes, faults), records, classes, faults)
-                    labels, exported = masks, exported | masks
                 else:
-                    labels = _places(_match(path, kind, images, classes, faults), records, kind, faults)
+                    found = _match(path, kind, images, classes, faults)
+                    if self._judges_units:
+                        _judge_units(f"data.train_{kind}", found, records, faults)
+                    if kind == "masks":
+                        masks = _masks(found, records, classes, faults)
+                        labels, exported = masks, exported | masks
+                    else:
+                        labels = _places(found, records, kind, faults)
                 for name, label in labels.items():
                     fields[name][_FIELDS[kind]] = label
         in_use = {name: mask for name, mask in exported.items() if fields[name]["mask"] is mask}
@@ -173,7 +181,7 @@ def _masks(found: _Found, records: _Records, classes: ClassList, faults: Faults)
 
 def _places(found: _Found, records: _Records, kind: str, faults: Faults) -> dict[str, tuple]:
     """Each image's boxes or points, in its pixels."""
-    places, sides, is_typed = defaultdict[str, tuple](tuple), [], False
+    places, is_typed = defaultdict[str, tuple](tuple), False
     for name, annotations in found.items():
         with faults.collecting():
             for annotation in annotations.values():
@@ -182,25 +190,26 @@ def _places(found: _Found, records: _Records, kind: str, faults: Faults) -> dict
                     require_fit(annotation.path, annotation.size or size, size)
                     annotation = annotation.in_pixels(*size)
                     is_typed |= annotation.is_typed
-                    sides.append(max(size))
                 places[name] += annotation.boxes() if kind == "boxes" else tuple(annotation.points)
-    if numbers := [number for own in places.values() for place in own for number in place[1:5]]:
-        _judge_units(f"data.train_{kind}", numbers, min(sides), is_typed, faults)
     # No box means no object, unless a tagged image has none: the tool then lists untouched images.
     lists_all = not is_typed and any(records[name].tags for name in places if not places[name])
     return {name: own for name, own in places.items() if own or (kind == "boxes" and not lists_all)}
 
 
-def _judge_units(key: str, numbers: list[float], least_side: int, is_typed: bool, faults: Faults) -> None:
-    """Refuse fractions and percentages. `least_side` is the longer side of the smallest image.
-
-    Tools seldom write them, so an export takes more boxes to tell than a table that was typed.
-    """
-    if max(numbers) <= 1 and set(numbers) - {0, 1}:
-        faults.errors.append(f"{key}: no coordinate is above 1. Give pixels, not fractions of the image.")
-    elif max(numbers) <= 100 and least_side >= 200 and len(numbers) >= (8 if is_typed else 40):
-        cause = f"{key} seems to hold percentages: none is above 100, in images of {least_side:,} pixels."
-        if any(number % 1 for number in numbers):
-            faults.errors.append(f"{cause} Give pixels; if they are pixels, round them.")
-        else:
-            faults.warnings.append(f"{cause} They are read as pixels.")
+def _judge_units(key: str, found: _Found, records: _Records, faults: Faults) -> None:
+    """Refuse fractions and percentages, where the format does not say that it holds them."""
+    numbers, names = list[float](), []
+    for name, annotations in found.items():
+        for one in annotations.values():
+            if one.kinds() and not one.in_fractions:
+                numbers += [number for shape in one.shapes for number in shape.extent or ()]
+                numbers += [number for point in one.points for number in point[1:]]
+                names.append(name)
+    cure = "Give pixels. If they are pixels, give data.in_pixels=true."
+    if set(numbers) - {0, 1} and max(numbers) <= 1:
+        faults.errors.append(f"{key} seems to hold fractions of the image: no coordinate is above 1. {cure}")
+    elif len(numbers) >= _LEAST_NUMBERS and 0 < max(numbers) <= 101:  # A corner plus a size, both rounded up.
+        side = median_high(max(records[name].read_size()) for name in names)
+        if side >= 200:
+            cause = f"no coordinate is above {max(numbers):g}, in images of {side:,} pixels"
+            faults.errors.append(f"{key} seems to hold percentages: {cause}. {cure}")

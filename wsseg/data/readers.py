@@ -32,7 +32,7 @@ def open_dataset(
         >>> records = open_dataset({"name": "folder", "root": "plates"}).split("train")
     """
     data = data_settings(settings)
-    labels = UserLabels(data, may_be_gone=pixels is not None)
+    labels = UserLabels(data, may_be_gone=pixels is not None, has_run=split is not None)
     # Readers make many small objects, which set off passes over all of torch's that find nothing.
     with without_garbage_collection():
         match data:

@@ -17,7 +17,7 @@ from wsseg.data.names import FileIndex, split_of
 from wsseg.data.records import Box
 from wsseg.data.source import Layout, Source
 from wsseg.data.splits import Entry
-from wsseg.data.tables.columns import split_in
+from wsseg.data.tables.columns import flag, split_in
 from wsseg.data.tables.tags import NoTags, Table, split_tags
 
 _Labels = Mapping[str, int]  # the class of each tag that has one
@@ -94,8 +94,9 @@ def _add_rows(table: Table, entries: dict[str, Entry], labels: _Labels, count: i
         entry, own = entries[image], [labels[tag] for tag in table.tags(row) if tag in labels]
         entry.tags.update(own)
         entry.group = entry.group or class_key(row.cell(roles.group))
-        if (split := split_in(roles.split, row.cell(roles.split))) is None:
-            table.fault(row, f": the split is {row.cell(roles.split)[:40]!r}, not train, val or test.")
+        column = max(roles.splits, key=lambda one: flag(row.cell(one)) == 1, default="")
+        if (split := split_in(column, row.cell(column))) is None:
+            table.fault(row, f": the split is {row.cell(column)[:40]!r}, not train, val or test.")
         entry.splits |= {split or usual_split} - {""}
         if own and roles.runs:
             objects = (*getattr(entry.mask, "objects", ()), (own[0] + 1, row.cell(roles.runs)))

@@ -20,7 +20,8 @@ _YES, _NO = ("true", "yes", "y", "x", "✓", "✔"), ("false", "no", "n")
 TAG_HEADINGS = ["tags", "tag", "tag(s)", "labels", "label", "classes", "class", "categories", "category"]
 TAG_HEADINGS += ["findinglabels", "labelname", "classname", "classid", "choice", "choices", "objects"]
 _MAYBE_SPLITS = ("set", "dataset", "partition", "phase", "usage", "fold", "stage", "mode", "traintest")
-_SPLIT_FLAGS = {start + name: split for start in ("is", "in") for name, split in SPLIT_NAMES.items()}
+_PLAIN_FLAGS = {start + name: split for start in ("is", "in", "for") for name, split in SPLIT_NAMES.items()}
+_SPLIT_FLAGS = _PLAIN_FLAGS | SPLIT_NAMES  # `train` alone may be a vehicle, and `valid` mean usable.
 _MASKS = [kind + end for kind in ("mask", "segmentation", "annotation", "label") for end in ("path", "file")]
 _MASKS += ["mask", "maskfilename", "segmentationfilename", "annotationfilename", "labelfilename"]
 # The wider unit comes first, as it keeps the narrower ones together too.
@@ -46,7 +47,7 @@ class Roles(NamedTuple):
 
     tags: list[str]
     flags: list[str]
-    split: str
+    splits: list[str]  # one that names them, or columns of 0 and 1
     group: str
     mask: str
     runs: str
@@ -92,11 +93,13 @@ def find_roles(
 
     named = [take_given("tags", name) for name in texts(given.tags)]
     group = "" if given.group is None or given.group is False else take_given("group", given.group)
-    split = (
-        (take(("split", "subset")) if given.split is None else take_given("split", given.split))
-        or take(_MAYBE_SPLITS, lambda cells: cells and set(map(class_key, cells)) <= SPLIT_NAMES.keys())
-        or take(list(_SPLIT_FLAGS), _are_flags)
-    )
+    if given.split is not None:
+        splits = [take_given("split", name) for name in texts(given.split)]
+    elif split := take(("split", "subset")) or take(_MAYBE_SPLITS, _are_splits):
+        splits = [split]
+    else:
+        splits = [column for name in _PLAIN_FLAGS if (column := take([name], _are_flags))]
+    splits.sort(key=lambda one: _SPLIT_FLAGS.get(heading(one)) != "train")  # It decides a row with no 1.
     mask = take(_MASKS, lambda cells: cells and all(cell.lower().endswith(MASK_SUFFIXES) for cell in cells))
     runs = take(["encodedpixels"])
     if named:
@@ -111,7 +114,7 @@ def find_roles(
         group = take(_GROUPS, bool)
     confidence = take(["confidence"]) if tags else ""
     objects = take(["objects"]) or sheet.column(["objects"]) if tags else ""
-    return Roles(tags, flags, split, group, mask, runs, confidence, objects, list(free))
+    return Roles(tags, flags, splits, group, mask, runs, confidence, objects, list(free))
 
 
 def _tags_and_flags(
@@ -132,6 +135,14 @@ def _may_be_class(column: str, cells: set[str]) -> bool:
     if is_number or not is_class(column) or PLAINLY_UNUSED.fullmatch(name) or _BOOKKEEPING.fullmatch(name):
         return False
     return not cells or _are_flags(cells, slips=0 if name in _GROUPS else 2)
+
+
+def may_mark_split(column: str, cells: set[str]) -> bool:
+    return heading(column) in SPLIT_NAMES and _are_flags(cells)
+
+
+def _are_splits(cells: set[str]) -> bool:
+    return bool(cells) and set(map(class_key, cells)) <= SPLIT_NAMES.keys()
 
 
 def _are_flags(cells: set[str], slips: int = 0) -> bool:

@@ -13,10 +13,17 @@ from wsseg.config.data import Columns
 from wsseg.data.classes import ClassList, class_key, is_class, require_class_count
 from wsseg.data.faults import LISTED, Faults, some_of
 from wsseg.data.files import fold, is_system_name, texts
-from wsseg.data.names import OUTSIDE_ROOT, FileIndex
+from wsseg.data.names import OUTSIDE_ROOT, FileIndex, split_of
 from wsseg.data.source import Source
 from wsseg.data.tables import IMAGE_HEADINGS, MISSING_MARKS, Row, heading, open_sheet
-from wsseg.data.tables.columns import PLAINLY_UNUSED, TAG_HEADINGS, UNCERTAIN, find_roles, flag
+from wsseg.data.tables.columns import (
+    PLAINLY_UNUSED,
+    TAG_HEADINGS,
+    UNCERTAIN,
+    find_roles,
+    flag,
+    may_mark_split,
+)
 
 _SEPARATORS = {"space": " ", "comma": ",", "semicolon": ";", "bar": "|"}
 _SEPARATOR = re.compile("[,;|\n\r\uff0c\uff1b\uff5c\u3001\u060c\u061b]")  # also as CJK and Arabic write them
@@ -53,6 +60,8 @@ class Table:
         self.values = {column: {row.cell(column) for _, row in self.rows} - {""} for column in others}
         self.roles = find_roles(self.sheet, self.values, given, source.is_listed)
         self._account_for_columns()
+        if not split_of(folder):
+            self._refuse_unclear_splits(given)
 
         separator = _SEPARATORS.get(keys.tag_separator or "", keys.tag_separator)
         for _, row in self.rows:
@@ -159,6 +168,19 @@ class Table:
             unknown,
         )
         self.source.unused += [f"the column {one!r}" for one in roles.others if repr(one) not in unknown]
+
+    def _refuse_unclear_splits(self, given: Columns) -> None:
+        """A column of 0 and 1 named `train` or `test` is neither a class nor passed over by a guess."""
+        roles, source = self.roles, self.source
+        has_split = roles.splits or given.split is not None or source.run
+        guessed = [*(() if given.tags else roles.flags), *(() if has_split else roles.others)]
+        unclear = [one for one in guessed if may_mark_split(one, self.values[one])]
+        if names := ",".join(one for one in unclear if not source.is_listed(one)):
+            raise ValueError(
+                f"{self.path}: the 0 and 1 under {names} may mark the split. If they do, give "
+                f"data.columns.split=[{names}]. For a class, list the classes in classes.txt or "
+                "data.columns.tags. For neither, delete the column."
+            )
 
     def _check_flags(self) -> None:
         for column in self.roles.flags:

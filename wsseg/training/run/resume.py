@@ -13,7 +13,7 @@ FREE_KEYS = (
     "trainer.max_time", "trainer.log_every_n_steps", "trainer.enable_progress_bar", "trainer.profiler",
     "trainer.detect_anomaly", "trainer.enable_model_summary", "trainer.cuda_graph",
     "trainer.val_check_interval", "trainer.limit_val_batches",
-    *DATA_INPUTS, "data.table", "data.masks",
+    *DATA_INPUTS, "data.table", "data.masks", "data.in_pixels",
     "data.format", "data.group_by", "data.tag_separator", "data.relative_runs", "data.columns", "data.ignore",
     *(f"data.{split}_{part}" for split in ("train", "val") for part in ("list", "annotations", "photos")),
 )  # fmt: skip
