@@ -240,6 +240,8 @@ def test_a_released_run_keeps_the_split_and_order_that_it_was_trained_with(tmp_p
         fingerprint,
     )
     assert tags_by_photo(again) == tags_by_photo(today)
+    resumed = checkpoint_of(again, 2) | {"wsseg_split": again.settled().split_record()}
+    assert sides(reopened(tmp_path, resumed)) == sides(released)
 
 
 def test_a_blank_mask_of_an_untagged_image_is_a_label_like_any_other(root, tmp_path):

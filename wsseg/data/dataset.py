@@ -55,6 +55,7 @@ class PhotoSet:
     origin: Mapping[str, str] = field(default_factory=dict)
     name_unread: Callable[[Sequence[Record]], str] | None = None
     chose_order: bool = False  # The order of the classes is wsseg's, and not the data's own.
+    is_old_run: bool = False  # It is read as a run of format 1 or 2 read it.
     folders_are_tags: bool = False
     copies: list[list[str]] | None = None  # the names of identical files, if the reader looked for them
     tile: int | None = None
@@ -142,7 +143,7 @@ class PhotoSet:
 
         hashes = {side: list(map(short_hash, names)) for side, names in self._names().items()}
         tensors = {side: torch.tensor(hashes[side], dtype=torch.int64) for side in SIDES}
-        return {"chose_order": self.chose_order, **tensors}
+        return {"chose_order": self.chose_order, "is_old_run": self.is_old_run, **tensors}
 
     def split_json(self) -> bytes:
         """The classes, and the names in train and val. `data.split_from` reads such a file."""
@@ -155,7 +156,7 @@ class PhotoSet:
     def settled(self) -> "PhotoSet":
         """A copy that can be pickled. It holds the splits that have been read, and can read no other."""
         other = PhotoSet(self.classes, self._splits.__getitem__, list(self._splits), self.faults, self.origin)
-        other.background, other.pixels = self.background, self.pixels
+        other.background, other.pixels, other.is_old_run = self.background, self.pixels, self.is_old_run
         other.chose_order, other.tile, other._splits = self.chose_order, self.tile, self._splits
         return other
 

@@ -47,7 +47,8 @@ def open_dataset(
         photo_set.read_split = without_garbage_collection()(photo_set.read_split)
         labels.add_to(photo_set)
     photo_set.tile = data.tile or None
-    if data.background != "auto" or (split and split.sides is None):  # Formats 1 and 2 never inferred it.
+    photo_set.is_old_run = split is not None and split.sides is None
+    if data.background != "auto" or photo_set.is_old_run:  # Formats 1 and 2 never inferred it.
         photo_set.given_background = data.background is not False
     photo_set.given_pixels, photo_set.measures_pixels = pixels or PixelFormat(), pixels is None
     if isinstance(data, FileData):

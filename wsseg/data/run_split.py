@@ -31,7 +31,7 @@ class RunSplit:
     Attributes:
         classes: The run's, in order.
         chose_order: Whether that order was wsseg's choice, and not the data's own.
-        sides: By the `short_hash` of an image's name. Runs of formats 1 and 2 have none.
+        sides: By the `short_hash` of an image's name. Runs begun in formats 1 and 2 have none.
         digests: The `short_hash` of each training image's `photo_digest`, which finds it under another name.
         fingerprint: Of the training split. Format 1 has nothing else.
     """
@@ -49,7 +49,7 @@ class RunSplit:
             classes = tuple(checkpoint["wsseg"]["classes"])
             images = checkpoint.get("wsseg_images") or {}
             digests = frozenset(images["digests"].tolist() if "digests" in images else ())
-            if record := checkpoint.get(CHECKPOINT_KEY):
+            if (record := checkpoint.get(CHECKPOINT_KEY)) and not record.get("is_old_run"):
                 sides = {name: side for side in SIDES for name in record[side].tolist()}
                 return cls(classes, record["chose_order"], sides, digests)
             fingerprint = checkpoint.get("wsseg_run", {}).get("train_fingerprint")
