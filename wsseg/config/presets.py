@@ -149,3 +149,5 @@ INFERENCE: dict[str, dict[str, Any]] = {
     "resnet": {"threshold": 0.4},
     "scratch": {},
 }
+# A CPU trains the default method at half the size, where more pixels and more refinement still pay.
+ENSEMBLE_INFERENCE_ON_CPU: dict[str, Any] = {"scales": [1.0], "refine_iterations": 3}

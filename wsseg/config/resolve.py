@@ -7,7 +7,16 @@ from typing import Any
 from wsseg.config.inference import InferenceSettings
 from wsseg.config.method import MethodSettings
 from wsseg.config.model import CUSTOM, PRETRAINED, Family, ModelSettings
-from wsseg.config.presets import BACKBONES, BUDGETS, INFERENCE, METHODS, MODELS, Budget, published_weights
+from wsseg.config.presets import (
+    BACKBONES,
+    BUDGETS,
+    ENSEMBLE_INFERENCE_ON_CPU,
+    INFERENCE,
+    METHODS,
+    MODELS,
+    Budget,
+    published_weights,
+)
 
 Config = Mapping[str, Any]
 
@@ -176,6 +185,8 @@ def _inference(
         "tile": data.get("tile"),
     }
     chosen = as_trained | {"refine": True} | INFERENCE[kind]
+    if kind == "ensemble" and not facts.on_gpu:
+        chosen |= ENSEMBLE_INFERENCE_ON_CPU
     return InferenceSettings.from_dict(chosen | _set_in(config, "inference"))
 
 
