@@ -54,7 +54,7 @@ def test_every_class_is_asked_for_and_wrong_tags_come_first(ckpt, device):
 def test_images_with_labels_are_not_asked_for_again(ckpt, capsys):
     [first], _ = suggestions(ckpt, "count=1")
     assert "raise count=" in capsys.readouterr().out
-    write_mask(Path("drawn", first["image"]), np.zeros((48, 64)))
+    write_mask(Path("drawn", first["image"]), np.eye(48, 64))
     rest, _ = suggestions(ckpt, "count=99", "data.train_masks=drawn")
     assert len(rest) == 29 and first["image"] not in [row["image"] for row in rest]
 
