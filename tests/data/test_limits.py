@@ -66,7 +66,7 @@ CASES = {
     "listed classes": ("folder", "classes.txt", "\n".join(MANY), "more than 254 classes"),
     "class name": ("folder", "tags.csv", table(["x" * 201]), "limit of 200 characters"),
     "rows": ("folder", "tags.csv", table([]) + "a,b\n" * limits.MAX_ROWS, "limit of 2,000,000 rows"),
-    "cell": ("folder", "tags.csv", table(["x" * (limits.MAX_CELL + 1)]), "field limit (4000000)"),
+    "line": ("folder", "tags.csv", TABLE_BYTES, "past the limit of 4,000,000 characters"),
     "table": ("folder", "tags.csv", TABLE_BYTES + 1, "a table or list is 256 MiB"),
     "list": ("voc", "ImageSets/Segmentation/val.txt", 2**32, "a table or list is 256 MiB"),
     "XML": ("voc", XML, 2**32, "an XML file is 64 MiB"),

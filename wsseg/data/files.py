@@ -10,13 +10,14 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 from xml.etree import ElementTree
 
 from wsseg.data.faults import parsing
-from wsseg.data.limits import MAX_ROWS, require_bytes
+from wsseg.data.limits import MAX_LINE, MAX_ROWS, require_bytes
 
 _SYSTEM_NAMES = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 _SYSTEM_NAMES |= {"Thumbs.db", "desktop.ini"}
@@ -143,11 +144,21 @@ def read_file(path: Path, kind: str = "a table or list") -> bytes:
 
 def read_lines(path: Path, content: bytes | None = None) -> Iterator[str]:
     """The lines of a table or list, or of its `content`, with their line ends."""
-    content = read_file(path) if content is None else content
-    if content.count(b"\n") > MAX_ROWS:
-        raise ValueError(f"{path} is past the limit of {MAX_ROWS:,} rows.")
+    if content is None:
+        require_bytes(path.stat().st_size, "a table or list", path)
+    with path.open("rb") if content is None else io.BytesIO(content) as file:
+        if sum(chunk.count(b"\n") for chunk in iter(partial(file.read, MAX_LINE), b"")) > MAX_ROWS:
+            raise ValueError(f"{path} is past the limit of {MAX_ROWS:,} rows.")
+        file.seek(0)
+        yield from _decoded(io.TextIOWrapper(file, "utf-8-sig", newline=""), path)
+
+
+def _decoded(file: io.TextIOWrapper, path: Path) -> Iterator[str]:
     try:
-        yield from io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", newline="")
+        for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
+            if len(line) > MAX_LINE:
+                raise ValueError(f"{path}, line {number} is past the limit of {MAX_LINE:,} characters.")
+            yield line
     except UnicodeDecodeError:
         cure = 'Save it with that encoding ("CSV UTF-8" in a spreadsheet).'
         raise ValueError(f"{path} is not UTF-8 text. {cure}") from None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from wsseg.data.classes import class_key
 from wsseg.data.faults import parsing
 from wsseg.data.files import parse_json, read_file, read_lines
-from wsseg.data.limits import MAX_CELL
+from wsseg.data.limits import MAX_LINE
 
 # In order of preference, as `heading` spells them.
 IMAGE_HEADINGS = (
@@ -59,13 +59,12 @@ def open_sheet(path: Path, wanted: Sequence[Sequence[str]], advice: str = "") ->
     """
     if path.suffix.lower() in WORKBOOKS:
         raise ValueError(f'{path} is a workbook. Save its table as "CSV UTF-8".')
-    content = read_file(path)
     if path.suffix.lower() in (".json", ".jsonl", ".parquet"):
-        sheets = [sheet_of(_read_objects(path, content), path)]
+        sheets = [sheet_of(_read_objects(path), path)]
     else:
         sheets = [
-            Sheet(path, columns, _rows(path, content, number, columns, delimiter), delimiter)
-            for number, line in enumerate(islice(read_lines(path, content), _TITLE_ROWS), 1)
+            Sheet(path, columns, _rows(path, number, columns, delimiter), delimiter)
+            for number, line in enumerate(islice(read_lines(path), _TITLE_ROWS), 1)
             for delimiter in ",;\t|"
             if (columns := _split_header(line, delimiter))
         ]
@@ -98,10 +97,10 @@ def _split_header(line: str, delimiter: str) -> list[str]:
     return [f"{cell} {at}" if repeats[at] else cell for at, cell in enumerate(columns)]
 
 
-def _rows(path: Path, content: bytes, number: int, columns: list[str], delimiter: str) -> Iterator[Row]:
+def _rows(path: Path, number: int, columns: list[str], delimiter: str) -> Iterator[Row]:
     """Those below the header, which is the line with this `number`."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
-    lines = (line.rstrip(" \r\n") + "\n" for line in islice(read_lines(path, content), number, None))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    lines = (line.rstrip(" \r\n") + "\n" for line in islice(read_lines(path), number, None))
     width, header = len(columns), list(map(class_key, columns))
     try:
         # Strict, or an unclosed quote would swallow the rows below it.
@@ -142,10 +141,11 @@ def _regions(annotation: dict[str, Any]) -> list[dict[str, Any]]:
     return [result["value"] | {key: result[key] for key in sizes if key in result} for result in results]
 
 
-def _read_objects(path: Path, content: bytes) -> Any:
+def _read_objects(path: Path) -> Any:
     if path.suffix.lower() == ".jsonl":
-        lines = enumerate(read_lines(path, content), 1)
+        lines = enumerate(read_lines(path), 1)
         return [parse_json(line, f"{path}, line {number}") for number, line in lines if line.strip()]
+    content = read_file(path)
     if path.suffix.lower() == ".json":
         return parse_json(content, path)
     try:
