@@ -23,6 +23,8 @@ from wsseg.ops.recording import Recorder
 _WAIT_BYTES = 2**30  # of images and what is kept for them
 _WAIT_IMAGES = 512  # where results must keep their order
 _BATCH_VIEWS = 32
+_BATCHES_AHEAD = 2  # so that one slow turn of the host does not leave the GPU idle
+_SORTED_IMAGES = 384  # among which alike ones are brought together, where results need not keep their order
 _GPU_BYTES_PER_BATCH_PIXEL = 2**13  # larger cards are faster, and need larger batches to keep them busy
 _STACK_VALUES_PER_BATCH_PIXEL = 16  # in the float copies and the maps of a stack of images
 
@@ -48,7 +50,7 @@ class Seen(NamedTuple):
 
 @dataclasses.dataclass
 class Batcher:
-    """Runs each batch as soon as it is full, and keeps the next one queued while the last is taken apart.
+    """Runs each batch as soon as it is full, and keeps the next ones queued while the last is taken apart.
 
     A batch's size follows from its views' shape and the card, and a short one is filled with repeats. So an
     image meets the same kernels whatever its company, and cuDNN plans each shape once.
@@ -73,7 +75,8 @@ class Batcher:
         by_rules = not self.pipeline.settings.tile
         ready: dict[int, Seen] = {}
         turn = 0
-        for pinned, (stacks, logits) in downloaded(itertools.starmap(self._run, self._batches(inputs)), 1):
+        batches = itertools.starmap(self._run, self._batches(inputs))
+        for pinned, (stacks, logits) in downloaded(batches, _BATCHES_AHEAD):
             evidence, images = pinned.numpy().copy(), [image for stack in stacks for image in stack.inputs]
             allowed = allowed_in(self.pipeline, images, evidence, by_rules)
             sizes = [len(stack.numbers) for stack in stacks]
@@ -107,7 +110,10 @@ class Batcher:
             del held[shapes]
             return shapes, waiting.pop(shapes), is_alone
 
-        for number, image in enumerate(inputs):
+        numbered = enumerate(inputs) if self.ordered or not self._pixels else _alike_together(inputs)
+        count = 0
+        for number, image in numbered:
+            count += 1
             shapes, full = batch_for(shape_of(image.pixels))
             waiting.setdefault(shapes, {})[number] = image._replace(pixels=upload(image.pixels, self.device))
             held.setdefault(shapes, 0)
@@ -117,7 +123,7 @@ class Batcher:
                 yield release(shapes)
             while waiting and (max if self.ordered else sum)(held.values()) >= _WAIT_BYTES:
                 yield release(next(iter(waiting)))
-        yield from (release(shapes, is_alone=number == 0) for shapes in list(waiting))
+        yield from (release(shapes, is_alone=count == 1) for shapes in list(waiting))
 
     def _run(
         self, shapes: Shapes, members: dict[int, Input], is_alone: bool
@@ -132,7 +138,7 @@ class Batcher:
 
     def _stacks(self, members: dict[int, Input]) -> Iterator[Stack]:
         def kind(number: int) -> tuple[Shape, Shape]:
-            return shape_of(members[number].pixels), members[number].size  # they differ in a reduced JPEG
+            return _kind(members[number])
 
         most_pixels = _STACK_VALUES_PER_BATCH_PIXEL * self._pixels // (3 + self.pipeline.num_classes)
         groups: list[list[int]] = []
@@ -182,6 +188,33 @@ def allowed_in(
             row[:] = False
             row[list(image.true_tags)] = True
     return allowed
+
+
+def _kind(image: Input) -> tuple[Shape, Shape]:
+    return shape_of(image.pixels), image.size  # they differ in a reduced JPEG
+
+
+def _alike_together(inputs: Iterable[Input]) -> Iterator[tuple[int, Input]]:
+    """As `enumerate`, in an order that makes large stacks. Each stack costs the host as much as one image."""
+    runs: dict[tuple[Shape, Shape], list[tuple[int, Input]]] = {}  # oldest first
+    held = 0.0  # as a share of what may wait
+
+    def share_of(image: Input) -> float:
+        return max(1 / _SORTED_IMAGES, 4 * image.pixels.numel() / _WAIT_BYTES)
+
+    def release(kind: tuple[Shape, Shape]) -> list[tuple[int, Input]]:
+        nonlocal held
+        held -= sum(share_of(image) for _, image in runs[kind])
+        return runs.pop(kind)
+
+    for number, image in enumerate(inputs):
+        runs.setdefault(kind := _kind(image), []).append((number, image))
+        held += share_of(image)
+        if len(runs[kind]) == _BATCH_VIEWS:
+            yield from release(kind)
+        while held > 1:
+            yield from release(next(iter(runs)))
+    yield from itertools.chain.from_iterable(runs.values())
 
 
 def _batch_pixels(device: torch.device) -> int:

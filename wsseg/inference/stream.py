@@ -4,7 +4,6 @@ At a GPU's pace, threads hold the interpreter too long, so there the workers are
 """
 
 import contextlib
-import copy
 import dataclasses
 import itertools
 import math
@@ -117,7 +116,7 @@ class Stream(Generic[Outcome]):
         """Each image on the device. One that is large or faulty is left to the caller."""
 
         def keep(packed: _Packed) -> _Packed:
-            pixels, found = packed[0], copy.deepcopy(packed[1])  # no-data is an array too
+            pixels, found = packed[0], [each and (_with_own_no_data(each[0]), each[1]) for each in packed[1]]
             if self._device.type != "cuda":
                 return pixels.clone(), found
             with torch.cuda.device(self._device):
@@ -152,6 +151,10 @@ class Stream(Generic[Outcome]):
     def _finish(self, task: list[Finished]) -> list[Outcome]:
         settings = self.predictor.settings
         return [self.finish(draft._replace(result=cleaned(draft.result, settings))) for draft in task]
+
+
+def _with_own_no_data(image: Input) -> Input:
+    return image if image.no_data is None else image._replace(no_data=image.no_data.copy())
 
 
 def _bytes_in(task: list[Finished]) -> int:
