@@ -35,19 +35,21 @@ def replacing(path: Path) -> Iterator[Path]:
     """
     draft = path.with_name(f".{path.name}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.parent.is_dir():  # Even a failing mkdir locks the folder against other workers.
+            path.parent.mkdir(parents=True, exist_ok=True)
         yield draft
         for folder, journal in list(_journals.items()):
             if path.is_relative_to(folder):
                 entry = json.dumps([path.relative_to(folder).as_posix(), _digest(draft)])
                 journal.write(f"{entry}\n".encode())
         draft.replace(path)
-    except OSError as error:
-        kept = " The previous one is whole." if path.exists() else ""
-        raise OSError(f"Could not write {path}: {error.strerror or error}.{kept}") from error
-    finally:
+    except BaseException as error:
         with suppress(OSError):
             draft.unlink()
+        if not isinstance(error, OSError):
+            raise
+        kept = " The previous one is whole." if path.exists() else ""
+        raise OSError(f"Could not write {path}: {error.strerror or error}.{kept}") from error
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from typing import Any, NoReturn, Self, TypeVar
 CAN_FORK = sys.platform == "linux"  # a fresh interpreter would spend seconds importing torch
 
 _MAX_THREADS = 8  # more only queue for the interpreter's lock
-_MAX_PROCESSES = 12  # more only wait for the thread that feeds them
+_MAX_PROCESSES = 15  # more only wait for the thread that feeds them
 _BYTES_AHEAD = 2**28
 _ALIGNMENT = 64
 

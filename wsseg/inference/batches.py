@@ -129,7 +129,7 @@ class Batcher:
         self, shapes: Shapes, members: dict[int, Input], is_alone: bool
     ) -> tuple[Tensor, tuple[list[Stack], tuple[Tensor, ...]]]:
         stacks = list(self._stacks(members))
-        with evaluating(self.pipeline.network, self.device):
+        with evaluating(self.pipeline.network, self.device, self.pipeline.settings.stretch):
             by_scale = [
                 self._look_at(stacks, shape, 1 if is_alone else self._slots(shape)) for shape in shapes
             ]

@@ -7,13 +7,16 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-# cuDNN's attention builds a new plan for each sequence length, which costs more than a folder of images.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @contextlib.contextmanager
-def evaluating(network: nn.Module, device: torch.device) -> Iterator[None]:
-    """Eval mode, no gradients and one precision per device, whatever a surrounding training run has set."""
+def evaluating(network: nn.Module, device: torch.device, has_one_shape: bool = False) -> Iterator[None]:
+    """Eval mode, no gradients and one precision per device, whatever a surrounding training run has set.
+
+    torch prefers cuDNN's attention where it is the fastest, but each shape's plan takes 700 images to pay.
+    """
+    attention = [SDPBackend.CUDNN_ATTENTION] * has_one_shape + _ATTENTION
     modules = list(network.modules())
     training = [module for module in modules if module.training]
     benchmark = torch.backends.cudnn.benchmark
@@ -25,7 +28,7 @@ def evaluating(network: nn.Module, device: torch.device) -> Iterator[None]:
         with (
             torch.no_grad(),
             torch.autocast(device.type, torch.bfloat16, enabled=bfloat16),
-            sdpa_kernel(_ATTENTION),
+            sdpa_kernel(attention),
             depthwise_without_cudnn(modules) if device.type == "cuda" else contextlib.nullcontext(),
         ):
             yield

@@ -35,8 +35,8 @@ def draw_overlay(
     if IGNORED in values:  # It shows as background: the thin rims of drawn masks would each get two outlines.
         mask = mask * (mask != IGNORED)
     page_width = max(width, _MIN_WIDTH)
-    present = [value for value in values if 0 < value <= len(classes)]
-    legend = _draw_legend(present, classes, page_width, max(12, min(page_width, 2 * height) // 36))
+    present = tuple((value, classes[value - 1]) for value in values if 0 < value <= len(classes))
+    legend = _draw_legend(present, page_width, max(12, min(page_width, 2 * height) // 36))
 
     page = Image.new("RGB", (page_width, height + legend.height), _PAPER)
     page.paste(legend, (0, height))
@@ -61,14 +61,15 @@ def _paint(strip: Image.Image, mask: NDArray[np.uint8], top: int, bottom: int) -
     return strip
 
 
-def _draw_legend(values: list[int], classes: Sequence[str], width: int, text_height: int) -> Image.Image:
-    """A swatch and a name for each mask value, in as many lines as they need."""
+@functools.lru_cache(maxsize=4)
+def _draw_legend(names: tuple[tuple[int, str], ...], width: int, text_height: int) -> Image.Image:
+    """A swatch for each mask value and its name, in as many lines as they need."""
     font = legend_font(text_height)
     gap, line = text_height // 2, text_height * 3 // 2
     entries = []
     x, y = gap, gap
-    for value in values:
-        label = _fitted(f"#{value} {classes[value - 1]}", font, width - line - 2 * gap)
+    for value, name in names:
+        label = _fitted(f"#{value} {name}", font, width - line - 2 * gap)
         length = line + int(font.getlength(label))
         if x > gap and x + length > width - gap:
             x, y = gap, y + line

@@ -125,8 +125,9 @@ def absorb_specks(mask: Mask, least: float) -> Mask:
     has_rim = np.bincount(rim_numbers, minlength=len(specks)) > 0
     voters = np.concatenate([rim, inside[~has_rim[numbers]]])
     for_speck = np.concatenate([rim_numbers, numbers[~has_rim[numbers]]])
-    counts = sparse.csr_array((np.ones(len(voters)), (for_speck, mask.flat[voters])))
-    cleaned.flat[inside] = counts.argmax(axis=1).ravel()[numbers]
+    pairs, counts = np.unique(256 * for_speck + mask.flat[voters], return_counts=True)
+    owners, labels = np.divmod(pairs[np.lexsort((-counts, pairs // 256))], 256)  # the commonest first
+    cleaned.flat[inside] = labels[np.searchsorted(owners, numbers)]
     return cleaned
 
 

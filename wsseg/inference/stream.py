@@ -27,7 +27,7 @@ _LEAST_TO_FORK = 64
 _TASK_IMAGES = 16  # handing a task over takes the interpreter from the thread that feeds the GPU
 _TASK_PIXELS = 2**22  # in the masks of one task
 _MOST_PIXELS = 2**20  # that an image must keep, if a process is to read it; threads do as well on larger ones
-_TASKS_AHEAD = 16
+_TASKS_AHEAD = 24
 
 Outcome = TypeVar("Outcome")
 
