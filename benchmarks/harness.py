@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 import math
 import statistics
@@ -189,6 +190,8 @@ class Bench:
 
     def peak_memory(self, call: Callable[[], Any]) -> float:
         """MiB of GPU memory held at the call's peak, with what was held before and what graphs keep free."""
+        gc.collect()  # An earlier benchmark's models refer to each other.
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         call()
         pooled = [each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"])]

@@ -9,11 +9,10 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.datasets import write_coco, write_mask, write_voc
-from tests.run.runs import TINY, TINY_VIT, checkpoint, history, read_json, train
+from tests.datasets import write_coco, write_voc
+from tests.run.runs import TINY, TINY_VIT, checkpoint, history, read_json, train, write_masks
 from wsseg.cli.train import main
 from wsseg.config.method import MethodSettings
-from wsseg.data import open_dataset
 
 pytestmark = pytest.mark.slow
 
@@ -69,19 +68,31 @@ METHOD_CHANGES = {
     "average_weight": 0,
     "kl_until": 0,
     "teach_smoothing_steps": 3,
+    "teach_least_peak": 1,
+    "teach_power": 2,
+    "size_images": 1,
     "label_start": 0.5,
     "label_share": 0.5,
     "restart_lr": 0.5,
 }
 # These need other images than square shapes, or another machine. tests/training has the first two.
-# tests/method has the last, which needs a network that has learnt something.
-ELSEWHERE = {"stretch", "repeat_rare_tags", "cpu_bfloat16", "switch_growth"}
+# tests/method has the last four, which need a network that has learnt something.
+ELSEWHERE = {
+    "stretch",
+    "repeat_rare_tags",
+    "cpu_bfloat16",
+    "switch_growth",
+    "switch_least_size",
+    "size_most_factor",
+    "size_prior_images",
+}
 # Keys that matter only beside another.
 METHOD_CONTEXT = {
     "background_share": ["method.background_weight=1"],
     "background_border_bias": ["method.background_weight=1"],
     "kl_until": ["method.teach_start=0.3"],
     "cpg_classes": ["method.seeds=cpg", "data.num_classes=3"],
+    "size_images": ["data.train_masks=masks", "method.teach_start=0.3", "method.kl_until=1"],
     "mirror_below": [*TINY_VIT, "method=dinov2"],
     **dict.fromkeys(("label_weight", "label_start", "label_share"), ["data.train_masks=masks"]),
     **dict.fromkeys(
@@ -130,9 +141,7 @@ def test_every_key_of_the_method_has_a_case():
 def test_each_method_key_changes_what_is_learnt(plain, key, unscored):
     context = METHOD_CONTEXT.get(key, [])
     if "data.train_masks=masks" in context:
-        shapes = open_dataset({"name": "shapes", "size": 32, "num_train": 10, "num_classes": 2})
-        for record in shapes.split("train")[:3]:
-            write_mask(Path("masks", record.name), record.read_mask())
+        write_masks(3)
     before = train("before", *METHOD_BASE, *context) if context else plain
 
     run = train("run", *METHOD_BASE, *context, f"method.{key}={METHOD_CHANGES[key]}")

@@ -98,8 +98,20 @@ def test_masks_or_untagged_images_bring_a_student_on_a_gpu(on_gpu, labels, untag
         steps,
     )
     assert found == (
-        (0.667, 0.778, 1, 0.667, 1200) if has_student else (None, None, 0, 0, 800 if on_gpu else 500)
+        (0.667, 0.7 if labels else 0.778, 1, 0.667, 1200)
+        if has_student
+        else (None, None, 0, 0, 800 if on_gpu else 500)
     )
+
+
+def test_masks_give_the_student_soft_targets_and_more_blocks_unless_the_user_says_otherwise():
+    def student(labels, **keys):
+        config = resolve({"method": keys}, Facts(True, labels=labels, untagged_share=0.5))
+        assert resolve(config, Facts(True, labels=labels)) == config and not unread_keys(config)
+        return config["method"]["teach_power"], config["method"]["frozen_share"]
+
+    assert (student([]), student(["masks"])) == ((None, 0.5), (2, 0.25))
+    assert student(["masks"], teach_power=None, frozen_share=0.5) == (None, 0.5)
 
 
 def test_many_labels_lengthen_the_student():

@@ -8,7 +8,14 @@ import torch
 from tests.method.sets import step_with
 from wsseg.config.method import MethodSettings
 from wsseg.method.losses import kl_loss
-from wsseg.method.student import FirstLabels, kl_weights, size_factors, student_labels, update_average
+from wsseg.method.student import (
+    FirstLabels,
+    kl_weights,
+    size_factors,
+    student_lesson,
+    switched_maps,
+    update_average,
+)
 from wsseg.models import build_network
 from wsseg.nn import CPGSwitch
 
@@ -17,20 +24,17 @@ def taught_row(values, classes=None):
     return torch.tensor([[255.0 * each for each in values], classes or [0] * len(values)]).view(1, 2, 1, -1)
 
 
-def labels_for(taught, probabilities, tags=(1.0,), weight=0.67, growth=2, **fields):
+def labels_for(taught, probabilities, tags=(1.0,), weight=0.67, growth=2, least=0.01, **fields):
     """One row of pixels. The first class has the `taught` values, and the average gives `probabilities`."""
     taught = taught_row(taught)
     logits = torch.tensor(probabilities).logit().view(1, len(tags), 1, -1)
-    step = step_with(tags=torch.tensor([tags]), valid=torch.ones_like(taught[:, :1]) > 0, **fields)
-    first = FirstLabels.of(step, taught, torch.ones(len(tags)))
-    found = student_labels(
-        step,
-        first,
-        logits,
-        CPGSwitch(0.7, math.inf),
-        MethodSettings(average_weight=weight, switch_growth=growth),
+    step = step_with(
+        tags=torch.tensor([tags]), valid=torch.ones_like(taught[:, :1]) > 0, mask_logits=logits, **fields
     )
-    return found[0, :, 0].tolist()
+    first = FirstLabels.of(step, taught, torch.ones(len(tags)))
+    method = MethodSettings(average_weight=weight, switch_growth=growth, switch_least_size=least)
+    maps = switched_maps(step, first, logits, CPGSwitch(0.7, math.inf), method)
+    return student_lesson(step, first, maps, None, method).labels[0, :, 0].tolist()
 
 
 def test_the_average_overrules_the_first_labels_only_where_it_is_sure():
@@ -53,6 +57,7 @@ def test_a_class_that_has_outgrown_its_first_label_keeps_it():
 
 def test_the_average_may_find_a_speck_that_the_teacher_missed():
     assert labels_for([0] * 100, [0.99] + [0.01] * 99) == [[1] + [0] * 99]
+    assert labels_for([0] * 100, [0.99] + [0.01] * 99, least=0) == [[0] * 100]
 
 
 def test_labels_say_how_much_wider_each_class_is_drawn():
@@ -61,9 +66,15 @@ def test_labels_say_how_much_wider_each_class_is_drawn():
     known[0, 0, 0, :199] = known[0, 1, 0, 199:248] = 1
 
     assert size_factors(
-        taught.expand(200, -1, -1, -1), known.expand(200, -1, -1, -1)
+        taught.expand(200, -1, -1, -1), known.expand(200, -1, -1, -1), MethodSettings()
     ).tolist() == pytest.approx([2, 0.5, 1], abs=0.02)
-    assert size_factors(taught, known).tolist() == pytest.approx([2 ** (1 / 3), 2 ** (-1 / 3), 1])
+    for keys, factor in (
+        ({}, 2 ** (1 / 3)),
+        ({"size_prior_images": 1}, 2 ** (1 / 2)),
+        ({"size_most_factor": 1.5}, 1.5 ** (1 / 3)),
+    ):
+        found = size_factors(taught, known, MethodSettings(**keys))
+        assert found.tolist() == pytest.approx([factor, 1 / factor, 1])
 
 
 @pytest.mark.parametrize(("drawn", "factor", "pulls"), [(1, 1, True), (3, 1, False), (3, 2, True)])

@@ -11,6 +11,7 @@ from wsseg.config.method import MethodSettings
 from wsseg.method.losses import background_loss, cross_entropy_loss, kl_loss, tag_loss
 from wsseg.method.maps import resize_valid
 from wsseg.method.pseudo_labels import threshold
+from wsseg.method.targets import Targets, soft_targets
 
 
 def to_targets(maps, tags, valid):
@@ -40,7 +41,7 @@ def test_cross_entropy_is_torchs_with_a_background_logit_of_zero():
 
     expected = F.cross_entropy(F.pad(logits, (0, 0, 0, 0, 1, 0)), labels)
 
-    torch.testing.assert_close(cross_entropy_loss(logits, targets), expected)
+    torch.testing.assert_close(cross_entropy_loss(logits, Targets.of(targets)), expected)
 
 
 def test_the_background_is_the_lowest_share_of_the_image_by_its_own_tags():
@@ -82,9 +83,36 @@ def test_every_loss_and_gradient_is_finite_on_an_empty_batch(tagged, shown):
     tags, valid = torch.full((2, 3), tagged), torch.full((2, 1, 4, 4), shown)
     targets = to_targets(torch.zeros(2, 3, 4, 4), tags, valid)
 
-    loss = kl_loss(logits, targets) + cross_entropy_loss(logits, targets)
+    loss = kl_loss(logits, targets) + cross_entropy_loss(logits, Targets.of(targets))
     loss += background_loss(logits, tags, valid, 0.3, 3)
     loss += sum(tag_loss(logits.mean(dim=(2, 3)), tags, kind) for kind in ("bce", "margin"))
     loss.backward()
 
     assert loss.isfinite() and logits.grad.isfinite().all()
+
+
+def soft_row(maps, known=None, tags=(1.0, 1.0), **fields):
+    """The targets of one row of pixels. `known` has two values for each."""
+    maps = torch.tensor(maps).view(1, 2, 1, -1)
+    step = step_with(tags=torch.tensor([tags]), valid=torch.ones_like(maps[:, :1]) > 0, **fields)
+    return soft_targets(step, maps, known and torch.tensor(known).view(1, 2, 1, -1).expand(-1, -1, 2, -1), 2)
+
+
+def test_soft_targets_sharpen_the_tagged_maps_and_ignore_no_outline():
+    targets, true = soft_row([[1, 0.75, 0.5, 0.25], [1, 0.2, 0.2, 0.2]], tags=(1.0, 0.0))
+    assert targets.shares.flatten().tolist() == pytest.approx([1, 0.9, 0.5, 0.1, 0, 0, 0, 0])
+    assert targets.counted.all() and true is None
+
+
+def test_soft_targets_leave_nothing_to_a_background_that_is_not_there():
+    targets, _ = soft_row([[0.3, 0.2, 0], [0.1, 0, 0]], background=False)
+    assert targets.shares.flatten().tolist() == pytest.approx([0.9, 1, 0, 0.1, 0, 0])
+    assert targets.counted.flatten().tolist() == [True, True, False]
+
+
+def test_a_mask_gives_a_pixel_the_share_that_it_covers_and_a_box_only_rules_out():
+    # Half drawn; in a box of the first class; unknown.
+    known = [[1, 0, 0.5, 0.5, 0.5, 0.5], [0, 0, 0, 0, 0.5, 0.5]]
+    targets, true = soft_row([[0, 0.75, 0], [1, 1, 0.75]], known)
+    assert targets.shares.flatten().tolist() == pytest.approx([0.5, 0.9, 0, 0, 0, 0.9])
+    assert true.counted.flatten().tolist() == [True, False, False] and true.shares[0, 0, 0, 0] == 0.5

@@ -16,7 +16,9 @@ import torch._dynamo  # The optimiser imports it on first use; the fork server s
 from PIL import Image
 
 import wsseg.training.run.launch  # noqa: F401
+from tests.datasets import write_mask
 from wsseg.cli.train import main
+from wsseg.data import open_dataset
 
 STEPS = 12
 TINY = [
@@ -44,6 +46,7 @@ TINY_VIT = [
     "data.crop_size=56",
 ]
 ALL_PHASES = ["method.mask_start=0.2", "method.switch_start=0.4", "method.teach_start=0.7"]
+STUDENT = [*TINY_VIT, "method=ensemble", "method.teach_start=0.3", "method.switch_start=0.6"]
 SCRIPT = Path(__file__).resolve().parents[2] / "scripts" / "train.py"
 PATIENCE = 300
 
@@ -54,6 +57,13 @@ _processes.set_forkserver_preload([__name__])
 def train(out, *overrides):
     main([*TINY, f"out={out}", *overrides])
     return Path(out)
+
+
+def write_masks(count=6):
+    """Those of the first training images of `TINY`, in masks/."""
+    shapes = open_dataset({"name": "shapes", "size": 32, "num_train": 10, "num_classes": 2})
+    for record in shapes.split("train")[:count]:
+        write_mask(Path("masks", record.name), record.read_mask())
 
 
 def refusal(capsys, *arguments):

@@ -11,6 +11,7 @@ from lightning.fabric.utilities import device_parser
 from tests.run.runs import (
     ALL_PHASES,
     STEPS,
+    STUDENT,
     TINY_VIT,
     assert_same_training,
     checkpoint,
@@ -19,6 +20,7 @@ from tests.run.runs import (
     sabotaged,
     signal_self,
     train,
+    write_masks,
 )
 from tests.training import fits
 from wsseg.cli import evaluate
@@ -41,9 +43,15 @@ VARIANTS = {
     "margin-topk": ["method.tag_loss=margin", "model.pooling=topk"],
     "vit": [*TINY_VIT, "method=dinov2"],
     "ensemble": [*TINY_VIT, "method=ensemble"],
-    "student": [*TINY_VIT, "method=ensemble", "method.teach_start=0.3", "method.switch_start=0.6"],
+    "student": STUDENT,
+    "student-masks": [*STUDENT, "data.train_masks=masks"],
     "tile": ["data.tile=24"],
 }
+
+
+@pytest.fixture(autouse=True)
+def masks(working_folder):
+    write_masks()
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +86,7 @@ def watched_steps(monkeypatch):
     monkeypatch.setattr(BatchPreparer, "__init__", unwatched(BatchPreparer.__init__))
     monkeypatch.setattr(FeatureCache, "hold", unwatched(FeatureCache.hold))
     monkeypatch.setattr(BatchPreparer, "fit_parts", unwatched(BatchPreparer.fit_parts))
+    monkeypatch.setattr(BatchPreparer, "size_factors", unwatched(BatchPreparer.size_factors))
     yield steps
     torch.cuda.set_sync_debug_mode("default")
 

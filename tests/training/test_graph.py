@@ -5,6 +5,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import MixedPrecision
 
+from tests.run.runs import write_masks
 from tests.training.fits import TINY_VIT, fit, on_ranks, segmenter, shapes
 from tests.training.tape import Tape, use_tapes
 from wsseg.nn import convert_sync_abn
@@ -66,11 +67,14 @@ def test_two_ranks_replay_their_steps_with_pooled_statistics():
 
 
 @pytest.mark.slow
-def test_the_default_method_is_replayed_through_its_student(monkeypatch):
+@pytest.mark.parametrize("masks", [None, "masks"])
+def test_the_default_method_is_replayed_through_its_student(monkeypatch, masks):
     use_tapes(monkeypatch)
+    write_masks()
 
     def with_student(cuda_graph):
-        data, method = shapes(), {"teach_start": 0.4, "switch_tau": 0.01, "cpu_bfloat16": False}
+        data = shapes(train_masks=masks)
+        method = {"teach_start": 0.4, "switch_start": 0.6, "switch_tau": 0.01, "cpu_bfloat16": False}
         module = segmenter(
             data.classes, "dinov2_small", model=TINY_VIT, crop_size=28, method=method, cuda_graph=cuda_graph
         )

@@ -91,10 +91,22 @@ class MethodSettings(Settings):
     """That copy's `model.smoothing_steps`. null: the network's."""
     teach_refine_iterations: Count = 2
     """Steps of colour refinement on its labels."""
+    teach_least_peak: Annotated[float, Range(0.001, 1)] = 0.05
+    """Each tagged class's map is raised to peak at 1, unless it stays below this, as noise does."""
+    teach_power: Annotated[float, Range(1, 10)] | None = None
+    """Cross-entropy and Dice learn the maps themselves, sharpened by this power. null: thresholded ones."""
     freeze_backbone: bool = True
     """Until `teach_start`; with `teacher=`, for the whole run."""
     frozen_share: Fraction = 0.5
     """The share of the backbone's weights, from its input on, that stay frozen after that."""
+
+    # How much larger the user's labels draw each class than that copy does
+    size_images: PositiveCount = 128
+    """The most labelled images on which that factor is measured."""
+    size_most_factor: Annotated[float, Range(1)] = 2.72
+    """One image's is at most this, and at least its inverse: a missed thing says nothing of widths."""
+    size_prior_images: Positive = 2.0
+    """The factor of all classes together counts for each class like so many images of its own."""
 
     # The switch
     switch_start: Fraction | None | Auto = "auto"
@@ -108,6 +120,8 @@ class MethodSettings(Settings):
     """Its share of a switched map. The first pseudo-label has the rest, which keeps masks from drifting."""
     switch_growth: Positive = 2.0
     """A class does not switch to the average where that draws it over so many times its first size."""
+    switch_least_size: Fraction = 0.01
+    """That size is at least this share of a crop, or a thing that the first label missed could not grow."""
     switch_tau: Fraction = 0.7
     """A class switches in an image only if the network gives it this probability there."""
     switch_min_loss: NonNegative | None = None

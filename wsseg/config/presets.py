@@ -121,6 +121,14 @@ METHODS: dict[str, dict[str, Any]] = {
     },
 }  # fmt: skip
 
+# The default method's student, where masks hold it to the task. It may then stray further from its teacher.
+STUDENT_WITH_MASKS: dict[str, Any] = {
+    "teach_smoothing_steps": None,
+    "teach_refine_iterations": 0,
+    "teach_power": 2.0,
+    "frozen_share": 0.25,
+}
+
 
 class Budget(NamedTuple):
     crop_size: int
@@ -143,11 +151,15 @@ BUDGETS = {
 }
 
 # Test-time settings, by the same key. A second scale would double the time, and gains nothing.
-INFERENCE: dict[str, dict[str, Any]] = {
-    "ensemble": {"scales": [0.9], "refine_iterations": 1, "threshold": 0.4, "min_region": 0.0002},
-    "dinov2": {"refine_iterations": 5},
-    "resnet": {"threshold": 0.4},
-    "scratch": {},
+_ENSEMBLE_INFERENCE = {"threshold": 0.4, "min_region": 0.0002}
+INFERENCE: dict[tuple[str, bool], dict[str, Any]] = {
+    ("ensemble", True): _ENSEMBLE_INFERENCE | {"scales": [0.9], "refine_iterations": 1},
+    # At half the size, more pixels and more refinement still pay.
+    ("ensemble", False): _ENSEMBLE_INFERENCE | {"refine_iterations": 3},
+    ("dinov2", True): {"refine_iterations": 5},
+    ("dinov2", False): {"refine_iterations": 5},
+    ("resnet", True): {"threshold": 0.4},
+    ("resnet", False): {"threshold": 0.4},
+    ("scratch", True): {},
+    ("scratch", False): {},
 }
-# A CPU trains the default method at half the size, where more pixels and more refinement still pay.
-ENSEMBLE_INFERENCE_ON_CPU: dict[str, Any] = {"scales": [1.0], "refine_iterations": 3}

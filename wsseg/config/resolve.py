@@ -1,6 +1,6 @@
 """From what the user set to every setting of a run. Each rule has its reason beside it."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,10 +10,10 @@ from wsseg.config.model import CUSTOM, PRETRAINED, Family, ModelSettings
 from wsseg.config.presets import (
     BACKBONES,
     BUDGETS,
-    ENSEMBLE_INFERENCE_ON_CPU,
     INFERENCE,
     METHODS,
     MODELS,
+    STUDENT_WITH_MASKS,
     Budget,
     published_weights,
 )
@@ -23,7 +23,7 @@ Config = Mapping[str, Any]
 # For these keys, null is a value. For all others it leaves the choice open, as "auto" does.
 _NULLABLE = {
     *("weights", "switch_start", "switch_min_loss", "teach_start", "teach_smoothing_steps"),
-    *("kl_until", "restart_lr"),
+    *("teach_power", "kl_until", "restart_lr"),
 }
 _MANY_LABELS = 50
 _MANY_UNTAGGED = 0.1
@@ -97,6 +97,11 @@ def unread_keys(config: Config) -> list[str]:
     return [f"method.{key} has no effect, because {reasons[key]}." for key in changed if key in reasons]
 
 
+def open_keys(config: Config, group: str, keys: Iterable[str]) -> list[str]:
+    """Those of `keys` that `config` does not set in `group`."""
+    return [key for key in keys if key not in _set_in(config, group)]
+
+
 def _set_in(config: Config, group: str) -> dict[str, Any]:
     return {
         key: value
@@ -155,9 +160,13 @@ def _method(config: Config, family: Family, facts: Facts) -> MethodSettings:
         pays = has_masks or facts.untagged_share >= _MANY_UNTAGGED
         chosen["teach_start"] = start if facts.on_gpu and pays else None
     student = chosen["teach_start"]
+    is_held = name == "ensemble" and student is not None and has_masks
+    if is_held:
+        chosen |= STUDENT_WITH_MASKS | {key: given[key] for key in given.keys() & STUDENT_WITH_MASKS}
+    # The student first has to get used to augmented images. What masks teach spreads only after that.
+    before_switch = 0.1 if is_held else 1 / 3
     rules = {
-        # The student first has to get used to augmented images.
-        "switch_start": None if student is None else round(student + (1 - student) / 3, 3),
+        "switch_start": None if student is None else round(student + (1 - student) * before_switch, 3),
         # A head on frozen features would only learn the few labelled images by heart.
         "label_weight": 0.0 if student is None else 1.0,
         "label_start": student or 0.0,
@@ -184,9 +193,7 @@ def _inference(
         "background": facts.background,
         "tile": data.get("tile"),
     }
-    chosen = as_trained | {"refine": True} | INFERENCE[kind]
-    if kind == "ensemble" and not facts.on_gpu:
-        chosen |= ENSEMBLE_INFERENCE_ON_CPU
+    chosen = as_trained | {"refine": True} | INFERENCE[kind, facts.on_gpu]
     return InferenceSettings.from_dict(chosen | _set_in(config, "inference"))
 
 
@@ -208,11 +215,18 @@ def _idle_keys(config: Config) -> Iterator[tuple[Collection[str], str]]:
         yield ["backbone_lr", "frozen_share", *crops], "the backbone stays frozen: see method.teach_start"
     if not (has_copy or is_taught):
         of_teachers = ["teach_rounds", "teach_scales", "teach_smoothing_steps", "teach_refine_iterations"]
+        of_teachers += [
+            "teach_least_peak",
+            "teach_power",
+            "size_images",
+            "size_most_factor",
+            "size_prior_images",
+        ]
         yield [*of_teachers, "kl_until"], "method.teach_start is null"
     if method["outline"] == "none":
         yield [key for key in method if key.startswith("outline_")], "method.outline is none"
     if method["switch_start"] is None:
-        of_average = ["average_rate", "average_weight", "switch_growth"]
+        of_average = ["average_rate", "average_weight", "switch_growth", "switch_least_size"]
         yield ["switch_rounds", "switch_min_loss", *of_average], "nothing switches"
     if is_taught:
         of_seeds = ["seeds", "refiners", "cpg_classes", "spread_steps", "refine_iterations", "mask_start"]

@@ -21,9 +21,8 @@ from wsseg.data.masks import require_fit
 from wsseg.data.masks.files import MaskFile, with_white_unless_numbered
 from wsseg.data.masks.pairing import join_parts, owners_of_mask
 from wsseg.data.names import FileIndex
-from wsseg.data.records import LabelSource, MaskSource, Record, Split
+from wsseg.data.records import LABEL_FIELDS, LabelSource, MaskSource, Record, Split
 
-_FIELDS = {"masks": "mask", "boxes": "boxes", "points": "points"}  # of `LabelSource`, by the kind of label
 _LEAST_NUMBERS = 8  # to tell percentages by: two boxes, or four points
 _Records = Mapping[str, Record]
 _Found = Mapping[str, Mapping[str, Annotation]]  # by image, and by each name that the export has for it
@@ -46,7 +45,7 @@ class UserLabels:
         self._undrawn: dict[str, MaskSource] = {}
         self._labels_all = False
         self._judges_units = not (settings.in_pixels or has_run)
-        for kind in _FIELDS:
+        for kind in LABEL_FIELDS:
             for given in texts(getattr(settings, f"train_{kind}")):
                 with (Faults() if may_be_gone else self._faults).collecting():
                     self.paths.append((kind, given_path(f"train_{kind}", given, settings.root)))
@@ -114,7 +113,7 @@ class UserLabels:
                     else:
                         labels = _places(found, records, kind, faults)
                 for name, label in labels.items():
-                    fields[name][_FIELDS[kind]] = label
+                    fields[name][LABEL_FIELDS[kind]] = label
         in_use = {name: mask for name, mask in exported.items() if fields[name]["mask"] is mask}
         self._undrawn = {name: fields[name].pop("mask") for name in self._untouched(in_use)}
         self._sources = {name: LabelSource(**own) for name, own in fields.items() if own}
@@ -155,7 +154,7 @@ def _match(path: Path, kind: str, images: FileIndex, classes: ClassList, faults:
         faults.errors.append(f"{key}: {len(reasons):,} names in all fit no one image.")
     held = {each for own in found.values() for annotation in own.values() for each in annotation.kinds()}
     if held and kind not in held:
-        other = next(each for each in _FIELDS if each in held)
+        other = next(each for each in LABEL_FIELDS if each in held)
         raise ValueError(f"{path} holds no {kind}: give it as data.train_{other}.")
     if not found and len(faults.errors) == before:
         raise ValueError(f"{key}: {path} holds no labels.")

@@ -66,6 +66,11 @@ class Labels:
     points: tuple[Point, ...] = ()
 
 
+LABEL_FIELDS = {
+    "masks": "mask",
+    "boxes": "boxes",
+    "points": "points",
+}  # by the kind of label, the fullest first
 MaskSource = MaskFile | Drawing  # a mask that is not read yet
 
 
@@ -77,6 +82,11 @@ class LabelSource:
     boxes: tuple[Box, ...] | None = None
     points: tuple[Point, ...] = ()
     has_background: bool = True
+
+    @property
+    def kind(self) -> str | None:
+        """Of its fullest label."""
+        return next((kind for kind, name in LABEL_FIELDS.items() if getattr(self, name)), None)
 
 
 @dataclass(frozen=True)

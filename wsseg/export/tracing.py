@@ -25,7 +25,7 @@ from wsseg.inference.predictor import Predictor
 from wsseg.inference.views import Shape
 from wsseg.models import Network
 from wsseg.nn import revert_batchnorm
-from wsseg.workers import CAN_FORK, Workers, available_cores, without_garbage_collection
+from wsseg.workers import CAN_FORK, Workers, available_cores
 
 _OPSET = 18
 _IR_VERSION = 8  # the oldest that holds this opset, for the sake of older runtimes
@@ -46,7 +46,7 @@ def trace_parts(predictor: Predictor, dtype: torch.dtype) -> tuple[ir.Model, ir.
 
     # A trace keeps one core busy, and cannot share its process with another.
     count = 2 if CAN_FORK and available_cores() > 1 else 0
-    with without_garbage_collection(), Workers(count, forked=[run]) as workers:
+    with Workers(count, forked=[run]) as workers:
         inner, around = map(ir.from_proto, workers.map(run, (True, False)))
     if weights:
         both, inputs, outputs = inner.graph, inner.graph.inputs, inner.graph.outputs

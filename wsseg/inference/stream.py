@@ -104,10 +104,11 @@ class Stream(Generic[Outcome]):
 
     def _tasks(self, drafts: Iterable[Finished]) -> Iterator[list[Finished]]:
         task, pixels = [], 0
-        for draft in drafts:
+        for done, draft in enumerate(drafts):
             task.append(draft)
             pixels += draft.result.mask.size
-            if not self._forks or len(task) == _TASK_IMAGES or pixels >= _TASK_PIXELS:
+            most = min(_TASK_IMAGES, (len(self.images) - done) // _TASK_IMAGES)  # so that all end together
+            if not self._forks or len(task) >= most or pixels >= _TASK_PIXELS:
                 yield task
                 task, pixels = [], 0
         yield task

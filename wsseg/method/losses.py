@@ -1,7 +1,7 @@
 """The losses of the tag head and of the mask head."""
 
-import functools
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,14 +10,28 @@ from torch import Tensor
 from wsseg.config.method import MethodSettings
 from wsseg.method.maps import IGNORE
 from wsseg.method.step import Step
+from wsseg.method.targets import Targets
 from wsseg.models.heads import BACKGROUND_LOGIT
 from wsseg.ops import balanced_kl, multilabel_margin_loss, reduce_back_mean, reduce_front_mean
 
 LOSS_NAMES = ("loss_tags", "loss_background", "loss_kl", "loss_cross_entropy", "loss_dice", "loss_labels")
 
 
+class Lesson(NamedTuple):
+    """What the mask head learns in a step."""
+
+    labels: Tensor  # (N, C, h, w): 1, 0 or IGNORE
+    targets: Targets
+    true_targets: Targets | None  # from the user's labels alone
+    kl_weights: Tensor | None = None  # (N, C)
+
+    @classmethod
+    def of(cls, step: Step, labels: Tensor) -> "Lesson":
+        return cls(labels, Targets.of(labels), None if step.known is None else Targets.of(step.known))
+
+
 def step_losses(
-    step: Step, method: MethodSettings, with_labels: bool, kl_weights: Tensor | None
+    step: Step, lesson: Lesson | None, method: MethodSettings, with_labels: bool
 ) -> dict[str, Tensor]:
     """The weighted losses that apply to `step`, by the names under which they are logged."""
     losses = {"loss_tags": tag_loss(step.tag_logits, step.tags, method.tag_loss)}
@@ -25,17 +39,19 @@ def step_losses(
         share, bias = method.background_share, method.background_border_bias
         loss = background_loss(step.class_logits, step.tags, step.coarse_valid, share, bias)
         losses["loss_background"] = method.background_weight * loss
-    if step.pseudo_labels is None:
+    if lesson is None:
         return losses
-    for name, weight, compare in (
-        ("loss_kl", method.kl_weight, functools.partial(kl_loss, weights=kl_weights)),
-        ("loss_cross_entropy", method.cross_entropy_weight, cross_entropy_loss),
-        ("loss_dice", method.dice_weight, dice_loss),
-    ):
-        if weight:
-            losses[name] = weight * compare(step.mask_logits, step.pseudo_labels)
-    if with_labels and step.known is not None:  # They are too few to count among the pseudo-labels.
-        loss = cross_entropy_loss(step.mask_logits, step.known) + dice_loss(step.mask_logits, step.known)
+    logits = step.mask_logits
+    if method.kl_weight:
+        losses["loss_kl"] = method.kl_weight * kl_loss(logits, lesson.labels, lesson.kl_weights)
+    if method.cross_entropy_weight:
+        losses["loss_cross_entropy"] = method.cross_entropy_weight * cross_entropy_loss(
+            logits, lesson.targets
+        )
+    if method.dice_weight:
+        losses["loss_dice"] = method.dice_weight * dice_loss(logits, lesson.targets)
+    if with_labels and lesson.true_targets is not None:  # They are too few to count among the pseudo-labels.
+        loss = cross_entropy_loss(logits, lesson.true_targets) + dice_loss(logits, lesson.true_targets)
         losses["loss_labels"] = float(method.label_weight) * loss
     return losses
 
@@ -89,23 +105,21 @@ def kl_loss(mask_logits: Tensor, targets: Tensor, weights: Tensor | None = None)
     return reduce_front_mean(losses if weights is None else losses * weights).sum()
 
 
-def cross_entropy_loss(mask_logits: Tensor, targets: Tensor) -> Tensor:
-    """Softmax cross-entropy against a background logit of 0, over the pixels where no class is ignored.
+def cross_entropy_loss(mask_logits: Tensor, targets: Targets) -> Tensor:
+    """Softmax cross-entropy against a background logit of 0.
 
     Written out, because torch's own has no deterministic form for images on the GPU.
     """
-    counted = (targets != IGNORE).all(dim=1)  # (N, h, w)
-    losses = F.softplus(mask_logits.logsumexp(dim=1)) - (mask_logits * targets).sum(dim=1)
+    counted = targets.counted[:, 0]
+    losses = F.softplus(mask_logits.logsumexp(dim=1)) - (mask_logits * targets.shares).sum(dim=1)
     return (losses * counted).sum() / counted.sum().clamp(min=1)
 
 
-def dice_loss(mask_logits: Tensor, targets: Tensor) -> Tensor:
+def dice_loss(mask_logits: Tensor, targets: Targets) -> Tensor:
     """One less the Dice score over the whole batch, averaged over the classes that it shows."""
-    counted = (targets != IGNORE).all(dim=1, keepdim=True)  # (N, 1, h, w)
-    found = probabilities(mask_logits) * counted
-    targets = targets * counted
-    overlap, found, wanted = (planes.sum(dim=(0, 2, 3)) for planes in (found * targets, found, targets))
-    shown = wanted > 0
+    found, shares = probabilities(mask_logits) * targets.counted, targets.shares * targets.counted
+    overlap, found, wanted = (planes.sum(dim=(0, 2, 3)) for planes in (found * shares, found, shares))
+    shown = wanted >= 1
     return ((1 - 2 * overlap / (found + wanted + 1)) * shown).sum() / shown.sum().clamp(min=1)
 
 

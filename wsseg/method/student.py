@@ -7,16 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from wsseg.config.method import MethodSettings
-from wsseg.method.losses import probabilities
+from wsseg.method.losses import Lesson, probabilities
 from wsseg.method.maps import IGNORE, log_shares, one_hot, refine, resize
 from wsseg.method.pseudo_labels import threshold
 from wsseg.method.step import Step
+from wsseg.method.targets import soft_targets
 from wsseg.models import Network
 from wsseg.ops import balanced_kl
-
-_FAINTEST_PEAK = 0.05  # a map that stays below this is noise, and is not raised to 1
-_SPECK = 0.01  # of a crop; a smaller thing may grow as if it were this large, or a missed one never could
-_PRIOR_IMAGES = 2  # a class that so many labelled images show counts its own as much as all classes'
 
 
 @torch.no_grad()
@@ -47,22 +44,24 @@ def teacher_labels(
     rows = torch.arange(len(tags), device=tags.device)[:, None]
     maps = torch.stack([resize(view[rows, tagged.indices].float(), side).sigmoid() for view in views]).mean(0)
     # A tag says that its class is there, however unsure the network is.
-    maps = maps / (maps * valid).amax(dim=(2, 3), keepdim=True).clamp(min=_FAINTEST_PEAK)
+    maps = maps / (maps * valid).amax(dim=(2, 3), keepdim=True).clamp(min=method.teach_least_peak)
     maps = maps.clamp_(max=1) * tagged.values[:, :, None, None]
     value, winner = refine(images, maps, method.teach_refine_iterations).max(dim=1, keepdim=True)
     index = tagged.indices[rows[:, :, None, None], winner]
     return torch.cat([(value * 255).round(), index], dim=1).to(torch.uint8)
 
 
-def size_factors(taught: Tensor, known: Tensor) -> Tensor:
+def size_factors(taught: Tensor, known: Tensor, method: MethodSettings) -> Tensor:
     """(C,): how many times larger the labels (L, C, S, S) draw each class than the teacher's (L, 2, S, S)."""
     true = (known == 1).sum(dim=(2, 3))
     drawn = ((_maps(taught, known.shape[1]) > 0.5) & (known != IGNORE)).sum(dim=(2, 3))
     is_shown = true > 0
-    # Bounded, since a thing that the teacher misses says nothing of how wide it draws.
-    logs = ((true + 1) / (drawn + 1)).log().clamp(-1, 1) * is_shown
+    logs = ((true + 1) / (drawn + 1)).clamp(
+        1 / method.size_most_factor, method.size_most_factor
+    ).log() * is_shown
     shared = logs.sum() / is_shown.sum().clamp(min=1)
-    return ((logs.sum(dim=0) + _PRIOR_IMAGES * shared) / (is_shown.sum(dim=0) + _PRIOR_IMAGES)).exp()
+    prior = method.size_prior_images
+    return ((logs.sum(dim=0) + prior * shared) / (is_shown.sum(dim=0) + prior)).exp()
 
 
 class FirstLabels(NamedTuple):
@@ -81,23 +80,32 @@ class FirstLabels(NamedTuple):
         return cls(maps, covered.sum(dim=(2, 3)))
 
 
-def student_labels(
-    step: Step, first: FirstLabels, average_logits: Tensor | None, switch: nn.Module, method: MethodSettings
-) -> Tensor:
-    """Targets from the first labels, and from the average's mask logits, if any.
+def student_lesson(
+    step: Step, first: FirstLabels, maps: Tensor, fine_known: Tensor | None, method: MethodSettings
+) -> Lesson:
+    """From the first labels' maps or the switched ones. `fine_known` is `step.known` at twice the side."""
+    lesson = Lesson.of(step, threshold(step, maps, method))
+    if method.teach_power is not None:
+        lesson = Lesson(lesson.labels, *soft_targets(step, maps, fine_known, method.teach_power))
+    if method.kl_until is not None:
+        lesson = lesson._replace(kl_weights=kl_weights(step, first, method.kl_until))
+    return lesson
 
-    A tagged class that the average finds in a crop switches to a blend of the two, unless it has outgrown its
-    first label. Alone, the average would compound any bias, until a class had swallowed its neighbours.
+
+def switched_maps(
+    step: Step, first: FirstLabels, average_logits: Tensor, switch: nn.Module, method: MethodSettings
+) -> Tensor:
+    """A tagged class that the average finds in a crop switches to a blend of its map and the first label.
+
+    One that has outgrown its first label does not. Alone, the average would compound any bias, until a class
+    had swallowed its neighbours.
     """
-    unswitched = threshold(step, first.maps, method)
-    if average_logits is None:
-        return unswitched
     own = log_shares(average_logits, step.tags, step.background)[:, 1:].exp() * step.valid
-    most = method.switch_growth * first.sizes.clamp(min=_SPECK * own[0, 0].numel())
+    most = method.switch_growth * first.sizes.clamp(min=method.switch_least_size * own[0, 0].numel())
     peaks = own.amax(dim=(2, 3)) * ((own > 0.5).sum(dim=(2, 3)) <= most)
-    loss = balanced_kl(average_logits, unswitched, IGNORE)
+    loss = balanced_kl(average_logits, threshold(step, first.maps, method), IGNORE)
     blend = torch.logit(torch.lerp(first.maps, own, method.average_weight), eps=1e-4)
-    return threshold(step, switch(first.maps.contiguous(), blend, loss, step.tags, peaks), method)
+    return switch(first.maps.contiguous(), blend, loss, step.tags, peaks)
 
 
 def kl_weights(step: Step, first: FirstLabels, until: float) -> Tensor:

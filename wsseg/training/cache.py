@@ -15,7 +15,7 @@ from wsseg.training.order import Order
 
 _FROM_FILES = ("image", "sizes")
 # A training batch is too small to keep a GPU busy. A small block says that memory is short.
-_MOST_IMAGES_AT_ONCE, _LEAST_BATCHES_PER_BLOCK = {"cuda": 64, "cpu": 16}, 4
+_MOST_IMAGES_AT_ONCE, _LEAST_BATCHES_PER_BLOCK = {"cuda": 64, "cpu": 16}, 10
 
 
 class FeatureCache:
@@ -37,7 +37,8 @@ class FeatureCache:
         self._ahead: tuple[int, Iterator[Batch]] | None = None  # the next block, and its images
         self.batch_size = _MOST_IMAGES_AT_ONCE.get(self._device.type, 16)
         if order is not None:
-            self.batch_size = max(1, min(self.batch_size, order.capacity // _LEAST_BATCHES_PER_BLOCK))
+            fitting = max(order.batch_size // order.ranks, order.capacity // _LEAST_BATCHES_PER_BLOCK)
+            self.batch_size = min(self.batch_size, fitting)
 
     def define(self, name: str, make: Callable[[Batch], Tensor], mirrored: bool = False) -> None:
         """From now on, `get(name, batch)` gives `make(batch)`, which must not change from step to step.

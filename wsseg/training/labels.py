@@ -53,10 +53,7 @@ class TrueLabels:
 
 def label_kinds(records: Sequence[Record]) -> list[str]:
     """Which of "masks", "boxes" and "points" is the fullest label of each labelled image."""
-    sources = [record.label_source for record in records if record.label_source]
-    kinds = {"masks": "mask", "boxes": "boxes", "points": "points"}
-    fullest = (next((kind for kind in kinds if getattr(source, kinds[kind])), None) for source in sources)
-    return list(filter(None, fullest))
+    return list(filter(None, (record.label_source.kind for record in records if record.label_source)))
 
 
 def untagged_share(records: Sequence[Record]) -> float:

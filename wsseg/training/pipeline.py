@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from wsseg.method import Step
-from wsseg.method.losses import step_losses
+from wsseg.method.losses import Lesson, step_losses
 from wsseg.method.protocols import checked_loss
-from wsseg.method.student import FirstLabels, kl_weights, student_labels
+from wsseg.method.student import FirstLabels, student_lesson, switched_maps
 from wsseg.models import Network
 from wsseg.ops.devices import has_bfloat16
 from wsseg.progress import Progress
 from wsseg.training.batches import Batch
+from wsseg.training.labels import known_pixels
 from wsseg.training.metrics import sum_areas
 from wsseg.training.parts import Parts, labeller_of
 from wsseg.training.preparer import BatchPreparer, View
@@ -63,16 +64,16 @@ class TrainingPipeline:
     def __call__(self, inputs: Batch) -> Batch:
         """The losses and the masks' areas. Within a phase, it launches the same kernels every time."""
         parts, view, areas = self._parts, self.preparer.view(inputs), {}
-        step, weights = self._forward(inputs, view), None
+        step, lesson = self._forward(inputs, view), None
         if self._now >= parts.schedule.masks:
             with torch.no_grad():
                 if self._now >= parts.schedule.teach:
-                    labels, weights = self._student_labels(step, inputs, view)
+                    lesson = self._student_lesson(step, inputs, view)
                 else:
-                    labels = self._labels_from_seeds(step, inputs)
+                    lesson = Lesson.of(step, self._labels_from_seeds(step, inputs))
                 areas["areas"] = sum_areas(step.mask_logits > 0, step.tags, step.valid)
-            step = dataclasses.replace(step, pseudo_labels=labels)
-        losses = step_losses(step, parts.method, self._now >= parts.schedule.labels, weights)
+            step = dataclasses.replace(step, pseudo_labels=lesson.labels)
+        losses = step_losses(step, lesson, parts.method, self._now >= parts.schedule.labels)
         for name, part in parts.extra_losses.items():
             if (loss := part(step)) is not None:
                 losses[name] = checked_loss(part, loss)
@@ -107,15 +108,15 @@ class TrainingPipeline:
             logits = self._segment(features, view.images, self.preparer.dropout(inputs))
         return dataclasses.replace(step, mask_logits=_planes(logits))
 
-    def _student_labels(self, step: Step, inputs: Batch, view: View) -> tuple[Tensor, Tensor | None]:
-        """The targets, and any weights (N, C) on their balanced KL loss."""
-        parts, until, own = self._parts, self._parts.method.kl_until, None
+    def _student_lesson(self, step: Step, inputs: Batch, view: View) -> Lesson:
+        parts, method, side = self._parts, self._parts.method, step.valid.shape[2]
+        first = FirstLabels.of(step, view.crop.labels(inputs["labels"], side), self._size_factors)
+        maps = first.maps
         if self._now >= parts.schedule.average:
             own = self._logits_of(parts.average, view.true_colours, step)
-        taught = view.crop.labels(inputs["labels"], step.valid.shape[2])
-        first = FirstLabels.of(step, taught, self._size_factors)
-        weights = None if until is None else kl_weights(step, first, until)
-        return student_labels(step, first, own, parts.switch, parts.method), weights
+            maps = switched_maps(step, first, own, parts.switch, method)
+        fine_known = None if method.teach_power is None else known_pixels(inputs, view.crop, 2 * side)
+        return student_lesson(step, first, maps, fine_known, method)
 
     def _labels_from_seeds(self, step: Step, inputs: Batch) -> Tensor:
         parts, own = self._parts, None

@@ -27,7 +27,6 @@ from wsseg.training.outlines import SOURCE, outline
 from wsseg.training.parts import Parts, labeller_of
 
 _DROPOUT_PATTERNS = 2048
-_IMAGES_FOR_SIZES = 128
 
 
 class View(NamedTuple):
@@ -136,14 +135,16 @@ class BatchPreparer:
 
     def size_factors(self) -> Tensor:
         """(C,): by how much the user's labels are larger than the teacher's. With none, they are 1."""
-        if self._labels is None:
+        is_read = self._method.kl_until is not None or self._schedule.average < self._schedule.end
+        if self._labels is None or not is_read:
             return torch.ones(len(self._parts.classes), device=self._device)
         images, side, pairs = self._labels.images.numpy(), self._side // MASK_STRIDE, []
-        for batch in self.cache.batches(images[:: -(-len(images) // _IMAGES_FOR_SIZES)]):
+        for batch in self.cache.batches(images[:: -(-len(images) // self._method.size_images)]):
             inputs = self._gathered(batch, ["sizes", "labels"])
             whole = Crop.whole(inputs["sizes"] / self._side)
             pairs.append((whole.labels(inputs["labels"], side), known_pixels(inputs, whole, side)))
-        return size_factors(*map(torch.cat, zip(*pairs, strict=True)))
+        taught, known = map(torch.cat, zip(*pairs, strict=True))
+        return size_factors(taught, known, self._method)
 
     # A step
 

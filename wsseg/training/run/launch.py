@@ -19,8 +19,10 @@ from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
 
 from wsseg.checkpoint import Checkpoint, write_checkpoint
+from wsseg.config.resolve import open_keys
 from wsseg.config.run import TrainerSettings
 from wsseg.evaluation.finished_run import calibrate_and_score
+from wsseg.evaluation.outline_settings import CHOICES, choose_outline_settings
 from wsseg.evaluation.report import RESULT_PATTERNS, write_results
 from wsseg.evaluation.scores import Scores
 from wsseg.files import replacing
@@ -79,11 +81,24 @@ def build_module(
     return module
 
 
+def _with_inference(saved: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's entry "wsseg", with the test-time settings that the masks have `chosen`."""
+    if not chosen:
+        return saved
+    inference = saved["inference"] | chosen
+    return saved | {
+        "inference": inference,
+        "config": saved["config"] | {"inference": inference},
+        "findings": saved["findings"] | {"inference": chosen},
+    }
+
+
 class _Launch:
     def __init__(self, plan: Plan, ranks: Ranks, stop: StopRequest) -> None:
         self.plan, self.config, self.ranks, self.stop = plan, plan.config, ranks, stop
         self.step = 0
         self.facts: dict[str, Any] = {"train_seconds": 0.0, "peak_gpu_bytes": 0}  # the entry "wsseg_run"
+        self.facts["open_inference"] = open_keys(plan.requested, "inference", CHOICES)
         self.loggers: list[Logger] = []
         self.cleanup = contextlib.ExitStack()
 
@@ -243,9 +258,12 @@ class _Launch:
         backbone = self.plan.part("model.backbone")
         checkpoint = open_checkpoint(self.folder.checkpoint, backbone)
         predictor = load_predictor(checkpoint, self.ranks.device, backbone=backbone)
-        data = self.plan.data
-        presence, scores = calibrate_and_score(predictor, data.train_records, data.val_records)
-        findings = checkpoint["wsseg"]["findings"]
+        train, val = self.plan.data.train_records, self.plan.data.val_records
+        keys = self.facts["open_inference"]
+        chosen = self.ranks.from_first(lambda: choose_outline_settings(predictor, train, keys))
+        presence, scores = calibrate_and_score(predictor.with_settings(**chosen), train, val)
+        saved = _with_inference(checkpoint["wsseg"] | {"presence": presence}, chosen)
+        findings = saved["findings"]
         if source := findings.get("outlines", {}).get("source"):  # A score says which labels training saw.
             scores.protocol["outlines"] = source
         extra = {
@@ -257,9 +275,11 @@ class _Launch:
 
         def write() -> None:
             self.output.remove(RESULT_PATTERNS)
-            if presence != checkpoint["wsseg"]["presence"]:
-                checkpoint["wsseg"]["presence"] = presence
-                write_checkpoint(self.folder.checkpoint, checkpoint)
+            if saved != checkpoint["wsseg"]:
+                write_checkpoint(self.folder.checkpoint, checkpoint | {"wsseg": saved})
+            if chosen:
+                config = {**self.config, "inference": saved["inference"]}
+                self.output.write(CONFIG, self.plan.to_yaml(config).encode())
             log_scores(self.loggers, scores, write_results(self.folder.path, scores, extra), self.step)
 
         self.ranks.from_first(write)
