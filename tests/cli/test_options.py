@@ -70,13 +70,12 @@ METHOD_CHANGES = {
     "teach_smoothing_steps": 3,
     "teach_least_peak": 1,
     "teach_power": 2,
-    "size_images": 1,
     "label_start": 0.5,
     "label_share": 0.5,
     "restart_lr": 0.5,
 }
-# These need other images than square shapes, or another machine. tests/training has the first two.
-# tests/method has the last four, which need a network that has learnt something.
+# These need other images than square shapes, another machine, or a network that has learnt something.
+# tests/training and tests/method have them, but for `cpu_bfloat16`.
 ELSEWHERE = {
     "stretch",
     "repeat_rare_tags",
@@ -85,6 +84,7 @@ ELSEWHERE = {
     "switch_least_size",
     "size_most_factor",
     "size_prior_images",
+    "size_images",
 }
 # Keys that matter only beside another.
 METHOD_CONTEXT = {
@@ -92,7 +92,6 @@ METHOD_CONTEXT = {
     "background_border_bias": ["method.background_weight=1"],
     "kl_until": ["method.teach_start=0.3"],
     "cpg_classes": ["method.seeds=cpg", "data.num_classes=3"],
-    "size_images": ["data.train_masks=masks", "method.teach_start=0.3", "method.kl_until=1"],
     "mirror_below": [*TINY_VIT, "method=dinov2"],
     **dict.fromkeys(("label_weight", "label_start", "label_share"), ["data.train_masks=masks"]),
     **dict.fromkeys(

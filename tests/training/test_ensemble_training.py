@@ -13,8 +13,10 @@ from PIL import Image
 from torch import nn
 
 import wsseg
+from tests.run.runs import write_masks
 from tests.training import fits
 from wsseg.method.maps import IGNORE
+from wsseg.training import preparer
 from wsseg.training.augment import Crop
 from wsseg.training.labels import TrueLabels, known_pixels
 
@@ -288,3 +290,22 @@ def test_a_student_resumes_exactly_and_tunes_only_the_later_blocks(tmp_path, sto
     fits.assert_same_weights(whole, resumed)
     assert resumed.findings == whole.findings != {}
     assert "encoder.layer.1.mlp.fc2.weight" in tuned and "encoder.layer.0.norm1.weight" not in tuned
+
+
+@pytest.mark.parametrize(
+    ("keys", "measured"),
+    [({}, [6]), ({"size_images": 2}, [2]), ({"kl_until": None, "switch_start": None}, [])],
+)
+def test_sizes_are_measured_on_some_labelled_images_and_only_if_they_are_read(monkeypatch, keys, measured):
+    seen = []
+    monkeypatch.setattr(
+        preparer, "size_factors", lambda taught, *_: seen.append(len(taught)) or torch.ones(2)
+    )
+    write_masks(6)
+    data = fits.shapes(train_masks="masks")
+    method = {"teach_start": 0.5, "seeds": "cam", **keys}
+    module = fits.segmenter(data.classes, "dinov2_small", model=fits.TINY_VIT, crop_size=28, method=method)
+
+    fits.fit(module, data, max_steps=2)
+
+    assert seen == measured
