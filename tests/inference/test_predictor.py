@@ -212,6 +212,18 @@ def test_a_full_batch_runs_at_once_and_a_rare_shape_waits_while_there_is_room(mo
     assert came_after()[0] == 3
 
 
+def test_images_of_one_size_share_their_stacks_while_few_are_held(monkeypatch):
+    def stacks():
+        photos = (Input(clouds(*size), size) for size in [(24, 32), (25, 33), (26, 34), (27, 35)] * 4)
+        batcher = batches.Batcher(colour_predictor(size=32).pipeline, torch.device("cpu"), ordered=False)
+        return [seen.stack.numbers for seen in batcher.see(photos)]
+
+    monkeypatch.setattr(batches, "_batch_pixels", lambda device: 4 * 24 * 32)
+    assert stacks() == [list(range(first, 16, 4)) for first in range(4)]
+    monkeypatch.setattr(batches, "_SORTED_IMAGES", 2)
+    assert stacks() == [[number] for number in range(16)]
+
+
 def test_a_network_in_training_is_neither_used_nor_left_in_another_mode():
     network = copy.deepcopy(trained_network(RESNET))
     predictor = Predictor(network, CLASSES, InferenceSettings(64))
@@ -245,8 +257,9 @@ def test_a_large_photo_with_200_classes_comes_out_at_full_size_in_bounded_memory
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("spec", [RESNET, DINOV2], ids=["resnet", "dinov2"])
-def test_the_gpu_agrees_with_the_cpu_and_ignores_a_photos_company(spec):
-    settings = InferenceSettings(64, scales=(1, 1.5), flip=True, refine=True)
+@pytest.mark.parametrize("stretch", [False, True])  # Squares take other attention kernels.
+def test_the_gpu_agrees_with_the_cpu_and_ignores_a_photos_company(spec, stretch):
+    settings = InferenceSettings(64, scales=(1, 1.5), flip=True, refine=True, stretch=stretch)
     on_cpu = Predictor(trained_network(spec), CLASSES, settings)
     on_gpu = Predictor(copy.deepcopy(on_cpu.network).cuda(), CLASSES, settings)
     photos = [clouds(*shape, seed) for seed, shape in enumerate([(48, 64), (64, 48), (48, 64), (48, 64)])]
