@@ -214,14 +214,7 @@ def _idle_keys(config: Config) -> Iterator[tuple[Collection[str], str]]:
         )
         yield ["backbone_lr", "frozen_share", *crops], "the backbone stays frozen: see method.teach_start"
     if not (has_copy or is_taught):
-        of_teachers = ["teach_rounds", "teach_scales", "teach_smoothing_steps", "teach_refine_iterations"]
-        of_teachers += [
-            "teach_least_peak",
-            "teach_power",
-            "size_images",
-            "size_most_factor",
-            "size_prior_images",
-        ]
+        of_teachers = [key for key in method if key.startswith(("teach_", "size_")) and key != "teach_start"]
         yield [*of_teachers, "kl_until"], "method.teach_start is null"
     if method["outline"] == "none":
         yield [key for key in method if key.startswith("outline_")], "method.outline is none"

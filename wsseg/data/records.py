@@ -66,11 +66,8 @@ class Labels:
     points: tuple[Point, ...] = ()
 
 
-LABEL_FIELDS = {
-    "masks": "mask",
-    "boxes": "boxes",
-    "points": "points",
-}  # by the kind of label, the fullest first
+# Of `LabelSource`, by the kind of label. The fullest comes first.
+LABEL_FIELDS = {"masks": "mask", "boxes": "boxes", "points": "points"}
 MaskSource = MaskFile | Drawing  # a mask that is not read yet
 
 

@@ -41,15 +41,13 @@ def step_losses(
         losses["loss_background"] = method.background_weight * loss
     if lesson is None:
         return losses
-    logits = step.mask_logits
+    logits, targets = step.mask_logits, lesson.targets
     if method.kl_weight:
         losses["loss_kl"] = method.kl_weight * kl_loss(logits, lesson.labels, lesson.kl_weights)
     if method.cross_entropy_weight:
-        losses["loss_cross_entropy"] = method.cross_entropy_weight * cross_entropy_loss(
-            logits, lesson.targets
-        )
+        losses["loss_cross_entropy"] = method.cross_entropy_weight * cross_entropy_loss(logits, targets)
     if method.dice_weight:
-        losses["loss_dice"] = method.dice_weight * dice_loss(logits, lesson.targets)
+        losses["loss_dice"] = method.dice_weight * dice_loss(logits, targets)
     if with_labels and lesson.true_targets is not None:  # They are too few to count among the pseudo-labels.
         loss = cross_entropy_loss(logits, lesson.true_targets) + dice_loss(logits, lesson.true_targets)
         losses["loss_labels"] = float(method.label_weight) * loss

@@ -56,11 +56,9 @@ def size_factors(taught: Tensor, known: Tensor, method: MethodSettings) -> Tenso
     true = (known == 1).sum(dim=(2, 3))
     drawn = ((_maps(taught, known.shape[1]) > 0.5) & (known != IGNORE)).sum(dim=(2, 3))
     is_shown = true > 0
-    logs = ((true + 1) / (drawn + 1)).clamp(
-        1 / method.size_most_factor, method.size_most_factor
-    ).log() * is_shown
+    most, prior = method.size_most_factor, method.size_prior_images
+    logs = ((true + 1) / (drawn + 1)).clamp(1 / most, most).log() * is_shown
     shared = logs.sum() / is_shown.sum().clamp(min=1)
-    prior = method.size_prior_images
     return ((logs.sum(dim=0) + prior * shared) / (is_shown.sum(dim=0) + prior)).exp()
 
 
