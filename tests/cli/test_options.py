@@ -79,6 +79,8 @@ METHOD_CHANGES = {
 ELSEWHERE = {
     "stretch",
     "repeat_rare_tags",
+    "repeat_power",
+    "repeat_most",
     "cpu_bfloat16",
     "switch_growth",
     "switch_least_size",

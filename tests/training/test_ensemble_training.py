@@ -185,9 +185,12 @@ def test_a_student_gets_labelled_images_in_each_batch_and_switches_to_its_averag
     assert covered_share(module, data, GREEN) > 0.8 and covered_share(module, data, RED) < 0.1
 
 
-@pytest.mark.parametrize(("repeat", "repeats"), [(False, 1), (True, 4)])
+@pytest.mark.parametrize(
+    ("keys", "repeats"),
+    [({}, 4), ({"repeat_rare_tags": False}, 1), ({"repeat_most": 2}, 2), ({"repeat_power": 0}, 1)],
+)
 @pytest.mark.slow
-def test_images_with_a_rare_tag_are_repeated(root, repeat, repeats):
+def test_images_with_a_rare_tag_are_repeated(root, keys, repeats):
     data, shown = data_of(root), []
     kept = [
         one for one in data.train_records if not one.tags or one.name in ("1.png", "3.png", "5.png", "7.png")
@@ -198,7 +201,7 @@ def test_images_with_a_rare_tag_are_repeated(root, repeat, repeats):
         shown.extend(batch["index"].tolist())
 
     callback = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_start=watch)
-    fit(data, 5, [callback], method={"repeat_rare_tags": repeat})
+    fit(data, 5, [callback], method=keys)
     expected = [repeats if one.tags else 1 for one in kept]
     assert np.bincount(shown[: sum(expected)]).tolist() == expected
 

@@ -50,7 +50,7 @@ def test_labelled_images_get_their_share_of_each_batch_once_their_loss_counts():
 def test_tags_are_repeated_as_far_as_untagged_images_outnumber_them(counts, expected):
     tags = np.array([[0, 0, 0], [1, 0, 0], [0, 1, 0]], dtype=bool).repeat(counts, axis=0)
 
-    assert np.array_equal(repeats_of_rare_tags(tags), np.repeat((1, *expected), counts))
+    assert np.array_equal(repeats_of_rare_tags(tags, 0.7, 12), np.repeat((1, *expected), counts))
 
 
 def test_a_batch_holds_its_images_tags():

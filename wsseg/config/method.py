@@ -35,6 +35,10 @@ class MethodSettings(Settings):
 
     repeat_rare_tags: bool = True
     """Show an image more often, the more the untagged images outnumber those of its rarest tag."""
+    repeat_power: NonNegative = 0.7
+    """An epoch shows it that ratio to this power times."""
+    repeat_most: PositiveCount = 12
+    """But at most so many."""
 
     # Boxes and clicks
     outline: Literal["sam", "none"] | Auto = "auto"

@@ -216,6 +216,8 @@ def _idle_keys(config: Config) -> Iterator[tuple[Collection[str], str]]:
     if not (has_copy or is_taught):
         of_teachers = [key for key in method if key.startswith(("teach_", "size_")) and key != "teach_start"]
         yield [*of_teachers, "kl_until"], "method.teach_start is null"
+    if not method["repeat_rare_tags"]:
+        yield ["repeat_power", "repeat_most"], "method.repeat_rare_tags is false"
     if method["outline"] == "none":
         yield [key for key in method if key.startswith("outline_")], "method.outline is none"
     if method["switch_start"] is None:

@@ -11,7 +11,6 @@ import numpy as np
 
 DRAWS_PER_IMAGE = 16
 _ORDER_STREAM, _DRAW_STREAM = 0, 1
-_RARITY_POWER, _MOST_REPEATS = 0.7, 12
 # Encoding an image costs more than a step on it. More passes would save little, and fit the block too well.
 _MOST_PASSES = 8
 _LEAST_PASSES, _LEAST_STEPS_PER_PASS = 2, 4  # With fewer, a block is not worth its filling.
@@ -24,10 +23,10 @@ def augmentation_draws(seed: int, position: int, batch_size: int) -> np.ndarray:
     return generator.random((batch_size, DRAWS_PER_IMAGE), dtype=np.float32)
 
 
-def repeats_of_rare_tags(tags: np.ndarray) -> np.ndarray:
+def repeats_of_rare_tags(tags: np.ndarray, power: float, most: int) -> np.ndarray:
     """(N,): how often a shuffle shows each image of tags (N, C), lest the untagged ones crowd them out."""
     rarities = np.count_nonzero(~tags.any(axis=1)) / tags.sum(axis=0).clip(min=1)
-    return ((tags * rarities).max(axis=1) ** _RARITY_POWER).round().clip(1, _MOST_REPEATS).astype(np.int64)
+    return ((tags * rarities).max(axis=1) ** power).round().clip(1, most).astype(np.int64)
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)

@@ -275,8 +275,9 @@ class BatchPreparer:
 
     def _order(self, loader: TrainLoader) -> Order:
         trainer, method, tags = self._trainer, self._method, loader.tags
+        most = method.repeat_most if method.repeat_rare_tags else 1
         return Order(
-            repeats=repeats_of_rare_tags(tags) if method.repeat_rare_tags else np.ones(len(tags), np.int64),
+            repeats=repeats_of_rare_tags(tags, method.repeat_power, most),
             batch_size=loader.shape.size,
             seed=self._seed,
             steps=max(1, self._schedule.end),
