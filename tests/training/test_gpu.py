@@ -60,7 +60,7 @@ def teacher(tmp_path_factory):
 
 
 @pytest.fixture
-def watched_steps(monkeypatch):
+def watched_steps(monkeypatch, options):
     """Makes a wait for the GPU an error before the last step, except in setting up, filling or fitting."""
     steps, keep_loss = [], FiniteGuard.on_train_batch_end
 
@@ -86,7 +86,8 @@ def watched_steps(monkeypatch):
     monkeypatch.setattr(BatchPreparer, "__init__", unwatched(BatchPreparer.__init__))
     monkeypatch.setattr(FeatureCache, "hold", unwatched(FeatureCache.hold))
     monkeypatch.setattr(BatchPreparer, "fit_parts", unwatched(BatchPreparer.fit_parts))
-    monkeypatch.setattr(BatchPreparer, "size_factors", unwatched(BatchPreparer.size_factors))
+    if "data.train_masks=masks" in options:  # Their sizes are measured once, as the cache is filled.
+        monkeypatch.setattr(BatchPreparer, "size_factors", unwatched(BatchPreparer.size_factors))
     yield steps
     torch.cuda.set_sync_debug_mode("default")
 
