@@ -4,15 +4,22 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 from benchmarks.suite import rows, tasks
 from benchmarks.suite.command import main
 from benchmarks.suite.tables import write_tables
+from benchmarks.suite.variants import ABLATIONS
 from tests.datasets import write_folder
+from wsseg.training import stages
 
 TINY = (
     "overrides=model=resnet_tiny data.crop_size=32 data.batch_size=4 trainer.max_steps=2 data.num_workers=0"
+)
+TINY_VIT = (
+    "overrides=model=dinov2_small model.weights=null data.crop_size=56 data.num_workers=0 "
+    "model.vit={hidden_size:32,num_hidden_layers:2,num_attention_heads:2}"
 )
 
 
@@ -68,6 +75,17 @@ def test_stages_are_scored_with_no_training(root):
     assert [stage["name"] for stage in results["stages_masks/toy/0"]["stages"]] == ["seeds", "walk", "colour"]
     assert "Trained" not in Path("suite/stages_masks/toy/0/log.txt").read_text("utf-8")
     assert "| tags and the few masks: 3. colour |" in Path("suite/tables.md").read_text("utf-8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("row", ["stages", "stages_masks"])
+def test_each_ablation_changes_the_pseudo_labels(root, monkeypatch, row):
+    maps, masks_of = [], stages._masks
+    monkeypatch.setattr(stages, "_masks", lambda own, *rest: maps.append(own[-1]) or masks_of(own, *rest))
+    names = [row, *(f"{row}+{name}" for name in ABLATIONS[row])]
+    results_of(root, TINY_VIT, f"rows=[{','.join(names)}]")
+    whole, *ablated = torch.stack(maps).chunk(len(names))
+    assert [name for name, own in zip(names[1:], ablated, strict=True) if torch.equal(own, whole)] == []
 
 
 def test_more_masks_are_the_few_and_then_seeded_tagged_images(root, monkeypatch):

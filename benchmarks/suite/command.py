@@ -11,8 +11,9 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
 from benchmarks.suite.keys import run_command
-from benchmarks.suite.settings import ABLATIONS, ROWS, SuiteSettings, Task, choose_tasks
+from benchmarks.suite.settings import ROWS, SuiteSettings, Task, choose_tasks
 from benchmarks.suite.tables import RESULT, Result, write_tables
+from benchmarks.suite.variants import VARIANTS
 from wsseg.files import write_atomically
 from wsseg.workers import available_cores
 
@@ -26,7 +27,7 @@ examples:
   python -m benchmarks.suite root=sets rows=[]      # only write the tables again
 
 rows: {", ".join(ROWS)}
-variants: {", ".join(ABLATIONS)}
+variants: {", ".join(VARIANTS)}
 """
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
+from benchmarks.suite.variants import ABLATIONS, VARIANTS
 from wsseg.config.command import CommandSettings
 from wsseg.config.fields import Count, Fraction, Positive, PositiveCount
 
@@ -44,13 +45,6 @@ ROWS = {
     "stages_boxes": Row("tags and the few images' boxes", "boxes.csv"),
     "stages_masks": Row("tags and the few masks", "few.txt"),
 }
-# Each changes one thing.
-ABLATIONS = {
-    "no_switch": "method.switch_start=null",
-    "no_kl": "method.kl_weight=0",
-    "no_tuning": "method.backbone_lr=0",
-    "no_student": "method.teach_start=null",
-}
 VOC = "voc"
 GLAS = ("glas", "glas-dev")
 # OEEM's protocol: a crop of 112 pixels is seen at 224, and a whole image in windows of that size.
@@ -70,7 +64,7 @@ class SuiteSettings(CommandSettings):
     sets: tuple[str, ...] | None = None
     """null: all."""
     rows: tuple[str, ...] | None = None
-    """Each is <row> or <row>+<variant>. null: all rows, the ablations of masks, and your variants."""
+    """Each is <row> or <row>+<variant>. null: all rows, their ablations, and your variants."""
     variants: dict[str, str] | None = None
     """Each as variants.<name>="<arguments of wsseg-train>"."""
     overrides: str = ""
@@ -106,7 +100,7 @@ class SuiteSettings(CommandSettings):
 
     @property
     def all_variants(self) -> dict[str, str]:
-        return ABLATIONS | (self.variants or {})
+        return VARIANTS | (self.variants or {})
 
     def root_of(self, name: str) -> Path:
         return Path(self.voc) if name == VOC and self.voc else Path(self.root, name)
@@ -186,7 +180,8 @@ def _chosen_rows(settings: SuiteSettings) -> list[str]:
     for name in variants:
         if not name.replace("-", "_").isidentifier():  # It becomes a folder's name.
             raise ValueError(f"A variant's name takes letters, digits, _ and -, but is {name!r}.")
-    everything = [*ROWS, *(f"masks+{name}" for name in ABLATIONS), *(settings.variants or ())]
+    ablated = (f"{row}+{name}" for row, names in ABLATIONS.items() for name in names)
+    everything = [*ROWS, *ablated, *(settings.variants or ())]
     rows = everything if settings.rows is None else settings.rows
     rows = [f"tags+{row}" if row in variants and row not in ROWS else row for row in rows]
     for row in rows:
