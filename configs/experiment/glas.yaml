@@ -1,7 +1,10 @@
 # @package _global_
-# GlaS under OEEM's protocol, from tags alone: the defaults and a student. docs/suite.md prepares the set.
+# GlaS under OEEM's protocol, from tags alone. docs/suite.md prepares the set, and `glas-dev`, on which this was chosen.
 defaults:
   - override /data: folder
 
-data: {crop_size: 224, tile: 112, background: false}
-method: {teach_start: 0.6}
+data: {crop_size: 224, tile: 112, background: false, batch_size: 32}
+trainer: {max_steps: 1400}
+# Tissue has no upright, and its stain varies. Neither class is small, so balanced KL has nothing to balance.
+method: {teach_start: 0.55, zoom: [1.0, 1.5], turn_share: 0.75, colour_jitter: 0.5, kl_weight: 0}
+inference: {flip: true}

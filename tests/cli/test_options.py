@@ -84,6 +84,7 @@ ELSEWHERE = {
     "cpu_bfloat16",
     "switch_growth",
     "switch_least_size",
+    "switch_least_peak",
     "size_most_factor",
     "size_prior_images",
     "size_images",

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 
-from wsseg.config.migrations import upgraded
+from wsseg.config.migrations import from_format_2, upgraded
 from wsseg.config.presets import METHODS
 from wsseg.config.resolve import Facts, resolve, unread_keys
 
@@ -78,30 +78,24 @@ def test_a_wrong_setting_is_named(method, message):
 
 
 @pytest.mark.parametrize(
-    ("on_gpu", "labels", "untagged", "has_student"),
+    ("on_gpu", "labels", "untagged", "student", "switch", "steps", "batch_size"),
     [
-        (True, ["masks"], 0, True),
-        (True, [], 0.02, False),
-        (True, [], 0.3, True),
-        (True, ["boxes", "points"], 0, True),
-        (False, ["masks"], 0.3, False),
+        (True, ["masks"], 0, 0.5, 0.55, 1600, 8),
+        (True, ["boxes", "points"], 0, 0.5, 0.55, 1600, 8),
+        (True, ["masks"] * 50, 0.3, 0.333, 0.4, 2400, 8),
+        (True, [], 0.3, 0.667, 0.778, 1200, 16),
+        (True, [], 0.02, None, None, 800, 16),
+        (False, ["masks"], 0.3, None, None, 500, 16),
     ],
 )
-def test_masks_or_untagged_images_bring_a_student_on_a_gpu(on_gpu, labels, untagged, has_student):
+def test_masks_or_untagged_images_bring_a_student_on_a_gpu(
+    on_gpu, labels, untagged, student, switch, steps, batch_size
+):
     config = resolve({"trainer": {}}, Facts(on_gpu, num_images=1000, labels=labels, untagged_share=untagged))
-    method, steps = config["method"], config["trainer"]["max_steps"]
-    found = (
-        method["teach_start"],
-        method["switch_start"],
-        method["label_weight"],
-        method["label_start"],
-        steps,
-    )
-    assert found == (
-        (0.667, 0.7 if labels else 0.778, 1, 0.667, 1200)
-        if has_student
-        else (None, None, 0, 0, 800 if on_gpu else 500)
-    )
+    method = config["method"]
+    assert (method["teach_start"], method["switch_start"]) == (student, switch)
+    assert (method["label_weight"], method["label_start"]) == ((1, student) if student else (0, 0))
+    assert (config["trainer"]["max_steps"], config["data"]["batch_size"]) == (steps, batch_size)
 
 
 def test_masks_give_the_student_soft_targets_and_more_blocks_unless_the_user_says_otherwise():
@@ -114,9 +108,15 @@ def test_masks_give_the_student_soft_targets_and_more_blocks_unless_the_user_say
     assert student(["masks"], teach_power=None, frozen_share=0.5) == (None, 0.5)
 
 
-def test_many_labels_lengthen_the_student():
-    config = resolve({"trainer": {}}, Facts(True, num_images=1000, labels=["masks"] * 50))
-    assert (config["method"]["teach_start"], config["trainer"]["max_steps"]) == (0.5, 1600)
+def test_only_a_new_network_of_the_default_method_on_a_gpu_has_the_subpixel_layer():
+    def has_layer(config, facts=GPU):
+        return resolve(config, facts)["model"]["subpixel"]
+
+    start = {"network": {"name": "dinov2_small"}, "config": {}}
+    assert has_layer({}) and not has_layer({}, Facts(False)) and not has_layer({"method": {"name": "dinov2"}})
+    assert not has_layer({}, Facts(True, init=start))
+    assert has_layer({}, Facts(False, init=start | {"network": {"name": "dinov2_small", "subpixel": True}}))
+    assert not has_layer(from_format_2({"method": {"seeds": "ensemble"}}))
 
 
 def test_a_student_is_not_smoothed_unless_the_user_asks():

@@ -18,6 +18,7 @@ RESNET = {"name": "resnet_tiny", "head_channels": 32}
 DINOV2 = {
     "name": "dinov2_small",
     "head_channels": 32,
+    "subpixel": True,
     "vit": {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2},
 }
 

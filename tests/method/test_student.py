@@ -42,11 +42,16 @@ def test_the_average_overrules_the_first_labels_only_where_it_is_sure():
 
 
 def test_at_full_weight_the_average_alone_labels_what_it_finds():
-    assert labels_for([0, 0, 1, 1], [0.95, 0.6, 0.5, 0.4], weight=1) == [[1, 1, 0.5, 0]]
+    assert labels_for([0, 0, 1, 1], [0.95, 0.6, 0.5, 0.3], weight=1) == [[1, 1, 0.5, 0]]
 
 
 def test_a_class_that_the_average_misses_keeps_its_first_labels():
-    assert labels_for([0, 1, 1], [0.6, 0.01, 0.01]) == [[0, 1, 1]]
+    assert labels_for([0, 1, 1], [0.2, 0.01, 0.01]) == [[0, 1, 1]]
+
+
+def test_a_faint_map_is_raised_only_for_a_thing_that_the_first_labels_show():
+    assert labels_for([0, 1, 1], [0.4, 0.38, 0.01], weight=1) == [[1, 1, 0]]
+    assert labels_for([0, 0, 0], [0.4, 0.38, 0.01], weight=1, least=1) == [[0, 0, 0]]
 
 
 def test_a_class_that_has_outgrown_its_first_label_keeps_it():

@@ -6,9 +6,9 @@ import pytest
 import torch
 import torchvision
 
-from wsseg.models import build_network
+from wsseg.models import Features, build_network
 from wsseg.models.backbones import dinov2
-from wsseg.models.heads import TagHead
+from wsseg.models.heads import MaskHead, TagHead
 from wsseg.nn import InPlaceABN
 
 TINY_VIT = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -19,6 +19,7 @@ SPECS = [
     {"name": "resnet50"},
     pytest.param({"name": "resnet101", "stride": 8}, marks=pytest.mark.slow),
     {"name": "dinov2_small", "vit": TINY_VIT},
+    {"subpixel": True, "name": "dinov2_small", "vit": TINY_VIT},
     {"name": "dinov2_base", "vit": {**TINY_VIT, "num_register_tokens": 4}, "norm": "batchnorm"},
 ]
 
@@ -41,6 +42,18 @@ def test_a_backbone_gives_what_it_declares_and_every_weight_learns(spec):
     has_abn = any(isinstance(layer, InPlaceABN) for layer in network.modules())
     assert has_abn == (spec.get("norm") != "batchnorm")
     build_network(network.spec, 3).load_state_dict(network.state_dict())
+
+
+def test_only_the_subpixel_layer_lets_equal_patches_draw_a_pattern():
+    torch.manual_seed(0)
+    features, images = Features(torch.randn(1, 8, 1, 1).expand(1, 8, 8, 8)), torch.zeros(1, 3, 128, 128)
+    plain, fine = (MaskHead(8, 0, 32, 1, subpixel=subpixel).eval() for subpixel in (False, True))
+    torch.nn.init.normal_(fine.subpixel.weight)
+
+    flat, pattern = (head(features, images)[0, 0, 8:24, 8:24] for head in (plain, fine))
+
+    assert flat.std() < 1e-6 and pattern.std() > 1e-3
+    torch.testing.assert_close(pattern, pattern[:4, :4].repeat(4, 4))
 
 
 def test_the_resnet_is_torchvisions_with_dilation_in_place_of_stride():

@@ -155,9 +155,9 @@ def test_the_users_mask_and_clicks_have_the_last_word(stand_in):
 @pytest.mark.parametrize(
     ("config", "labels", "outline", "student"),
     [
-        ({}, {"boxes"}, "sam", 0.667),
-        ({}, {"points"}, "sam", 0.667),
-        ({}, {"masks"}, "none", 0.667),
+        ({}, {"boxes"}, "sam", 0.5),
+        ({}, {"points"}, "sam", 0.5),
+        ({}, {"masks"}, "none", 0.5),
         ({}, set(), "none", None),
         ({"method": {"outline": "none"}}, {"boxes"}, "none", None),
         ({"method": {"name": "dinov2"}}, {"boxes"}, "none", None),

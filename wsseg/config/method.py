@@ -126,6 +126,8 @@ class MethodSettings(Settings):
     """A class does not switch to the average where that draws it over so many times its first size."""
     switch_least_size: Fraction = 0.01
     """That size is at least this share of a crop, or a thing that the first label missed could not grow."""
+    switch_least_peak: Annotated[float, Range(0.001, 1)] = 0.3
+    """The average's map of a thing in the first label is raised to peak at 1, unless it stays below this."""
     switch_tau: Fraction = 0.7
     """A class switches in an image only if the network gives it this probability there."""
     switch_min_loss: NonNegative | None = None

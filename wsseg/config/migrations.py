@@ -40,7 +40,7 @@ def from_format_2(config: Mapping[str, Any]) -> dict[str, Any]:
     teach_start, switch_start = method.get("teach_start"), method.get("switch_start")
     if teach_start is not None and switch_start is not None and switch_start >= teach_start:
         method["switch_start"] = None  # It never started.
-    return {**config, "method": implied | method}
+    return {**config, "method": implied | method, "model": {"subpixel": False} | model}
 
 
 def upgraded(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -36,6 +36,8 @@ class ModelSettings(Settings):
     """The percentage of an image that topk averages."""
     head_channels: Annotated[int, Range(8, 1024)] | Auto = "auto"
     """The mask head's width, a multiple of 8."""
+    subpixel: bool | Auto = "auto"
+    """Whether each patch also draws 4 by 4 cells of the mask head's detail, for finer outlines."""
     smoothing_steps: Annotated[int, Range(0, 64)] | Auto = "auto"
     """Random-walk steps on the mask head's maps, at test time."""
     smoothing_area: Fraction | Auto = "auto"

@@ -127,6 +127,7 @@ STUDENT_WITH_MASKS: dict[str, Any] = {
     "teach_refine_iterations": 0,
     "teach_power": 2.0,
     "frozen_share": 0.25,
+    "label_share": 0.375,
 }
 
 
@@ -149,6 +150,8 @@ BUDGETS = {
     ("scratch", True): Budget(64, 32, 10, 600, 20_000),
     ("scratch", False): Budget(64, 32, 10, 600, 3_000),
 }
+# With masks on a GPU. For the same number of images, a student gains more from small batches.
+BUDGET_WITH_MASKS = Budget(448, 8, 4, 800, 40_000)
 
 # Test-time settings, by the same key. A second scale would double the time, and gains nothing.
 _ENSEMBLE_INFERENCE = {"threshold": 0.4, "min_region": 0.0002}

@@ -9,6 +9,7 @@ from wsseg.config.method import MethodSettings
 from wsseg.config.model import CUSTOM, PRETRAINED, Family, ModelSettings
 from wsseg.config.presets import (
     BACKBONES,
+    BUDGET_WITH_MASKS,
     BUDGETS,
     INFERENCE,
     METHODS,
@@ -56,7 +57,8 @@ def resolve(config: Config, facts: Facts) -> dict[str, Any]:
     family = BACKBONES[name][0] if name in BACKBONES else facts.family or "resnet"
     method = _method(config, family, facts)
     kind = "ensemble" if method.name == "ensemble" else family
-    budget = BUDGETS[kind, facts.on_gpu]
+    is_held = _is_held(method.as_dict(), facts)
+    budget = BUDGET_WITH_MASKS if is_held and facts.on_gpu else BUDGETS[kind, facts.on_gpu]
 
     # A network goes on at the size at which it has learnt.
     crop_size = _set_in(facts.init.get("config", {}), "data").get("crop_size", budget.crop_size)
@@ -119,13 +121,14 @@ def _given_model(config: Config, facts: Facts) -> dict[str, Any]:
 
 
 def _model(config: Config, name: str, family: Family, method: MethodSettings, facts: Facts) -> ModelSettings:
-    chosen = MODELS[family] | {"norm": "abn", "layers": None, "smoothing_area": 0.0}
+    chosen = MODELS[family] | {"norm": "abn", "layers": None, "subpixel": False, "smoothing_area": 0.0}
     if name == CUSTOM or name.startswith("dinov2"):
         chosen["stride"] = None  # Only a CNN of ours or timm's can dilate.
     if method.name == "ensemble":
         chosen |= {"smoothing_steps": 6, "smoothing_area": 0.08}  # Its things may be of any size.
         if not facts.on_gpu:
             chosen["norm"] = "batchnorm"  # The same function, and quicker where memory is not short.
+        chosen["subpixel"] = facts.on_gpu and not facts.init
         if name.startswith("dinov2") and not facts.init:
             chosen["layers"] = "middle"  # Early blocks hold texture.
     given = _given_model(config, facts) | {"name": name}
@@ -148,19 +151,17 @@ def _method(config: Config, family: Family, facts: Facts) -> MethodSettings:
     name = MethodSettings.from_dict({"name": given.get("name", name)}).name
     chosen = MethodSettings.from_dict({"name": name} | METHODS[name] | given).as_dict()
 
-    has_prompts = "boxes" in facts.labels or "points" in facts.labels
     if chosen["outline"] == "auto":
-        chosen["outline"] = "sam" if has_prompts else "none"
-    has_masks = "masks" in facts.labels or (has_prompts and chosen["outline"] == "sam")
+        chosen["outline"] = "sam" if _has_prompts(facts) else "none"
 
     # Fine-tuning pays where masks hold the student to the task, or images that are all background. It takes
     # too long on a CPU.
     if chosen["teach_start"] == "auto":
-        start = 0.667 if len(facts.labels) < _MANY_LABELS else 0.5  # Many have more to teach.
-        pays = has_masks or facts.untagged_share >= _MANY_UNTAGGED
-        chosen["teach_start"] = start if facts.on_gpu and pays else None
-    student = chosen["teach_start"]
-    is_held = name == "ensemble" and student is not None and has_masks
+        start = 0.667 if facts.untagged_share >= _MANY_UNTAGGED else None
+        if _has_masks(chosen, facts):
+            start = 0.5 if len(facts.labels) < _MANY_LABELS else 0.333  # Many have more to teach.
+        chosen["teach_start"] = start if facts.on_gpu else None
+    student, is_held = chosen["teach_start"], _is_held(chosen, facts)
     if is_held:
         chosen |= STUDENT_WITH_MASKS | {key: given[key] for key in given.keys() & STUDENT_WITH_MASKS}
     # The student first has to get used to augmented images. What masks teach spreads only after that.
@@ -174,11 +175,24 @@ def _method(config: Config, family: Family, facts: Facts) -> MethodSettings:
     return MethodSettings.from_dict(chosen | {key: rules[key] for key in rules if chosen[key] == "auto"})
 
 
+def _has_prompts(facts: Facts) -> bool:
+    return "boxes" in facts.labels or "points" in facts.labels
+
+
+def _has_masks(method: Config, facts: Facts) -> bool:
+    return "masks" in facts.labels or (_has_prompts(facts) and method["outline"] == "sam")
+
+
+def _is_held(method: Config, facts: Facts) -> bool:
+    """Whether the default method has a student, and masks that hold it to the task."""
+    return method["name"] == "ensemble" and method["teach_start"] is not None and _has_masks(method, facts)
+
+
 def _steps(budget: Budget, num_images: int, batch_size: int, method: MethodSettings) -> int:
     steps = budget.epochs * num_images // max(1, batch_size) // 100 * 100
     steps = min(max(steps, budget.least_steps), budget.most_steps)
     if method.name == "ensemble" and isinstance(method.teach_start, float):
-        return int(round(steps / max(method.teach_start, 0.5), -2))  # The student's steps come on top.
+        return int(round(steps / max(method.teach_start, 1 / 3), -2))  # The student's steps come on top.
     return steps
 
 
@@ -222,6 +236,7 @@ def _idle_keys(config: Config) -> Iterator[tuple[Collection[str], str]]:
         yield [key for key in method if key.startswith("outline_")], "method.outline is none"
     if method["switch_start"] is None:
         of_average = ["average_rate", "average_weight", "switch_growth", "switch_least_size"]
+        of_average += ["switch_least_peak"]
         yield ["switch_rounds", "switch_min_loss", *of_average], "nothing switches"
     if is_taught:
         of_seeds = ["seeds", "refiners", "cpg_classes", "spread_steps", "refine_iterations", "mask_start"]

@@ -82,9 +82,11 @@ def student_lesson(
     step: Step, first: FirstLabels, maps: Tensor, fine_known: Tensor | None, method: MethodSettings
 ) -> Lesson:
     """From the first labels' maps or the switched ones. `fine_known` is `step.known` at twice the side."""
-    lesson = Lesson.of(step, threshold(step, maps, method))
-    if method.teach_power is not None:
-        lesson = Lesson(lesson.labels, *soft_targets(step, maps, fine_known, method.teach_power))
+    labels = threshold(step, maps, method)
+    if method.teach_power is None:
+        lesson = Lesson.of(step, labels)
+    else:
+        lesson = Lesson(labels, *soft_targets(step, maps, fine_known, method.teach_power))
     if method.kl_until is not None:
         lesson = lesson._replace(kl_weights=kl_weights(step, first, method.kl_until))
     return lesson
@@ -99,6 +101,9 @@ def switched_maps(
     had swallowed its neighbours.
     """
     own = log_shares(average_logits, step.tags, step.background)[:, 1:].exp() * step.valid
+    # Its doubts would else shrink a thing a little more with each step.
+    highest = own.amax(dim=(2, 3)).clamp(min=method.switch_least_peak)
+    own = own / torch.where(first.sizes > 0, highest, 1)[:, :, None, None]
     most = method.switch_growth * first.sizes.clamp(min=method.switch_least_size * own[0, 0].numel())
     peaks = own.amax(dim=(2, 3)) * ((own > 0.5).sum(dim=(2, 3)) <= most)
     loss = balanced_kl(average_logits, threshold(step, first.maps, method), IGNORE)

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from wsseg.models.features import MASK_STRIDE, Features
 from wsseg.nn import InPlaceABN
 from wsseg.ops import reduce_back_mean
-from wsseg.ops.join import convolve_joined
+from wsseg.ops.join import convolve_joined, joined
 
 BACKGROUND_LOGIT = 1.0
+_CELLS = 4  # along a patch's side, in the sub-pixel layer
 
 
 def against_background(logits: Tensor) -> Tensor:
@@ -67,7 +68,13 @@ class MaskHead(nn.Module):
     """Context from the deep features, joined at stride 4 with detail from the backbone or the image."""
 
     def __init__(
-        self, channels: int, detail_channels: int, width: int, num_classes: int, layers: int = 0
+        self,
+        channels: int,
+        detail_channels: int,
+        width: int,
+        num_classes: int,
+        layers: int = 0,
+        subpixel: bool = False,
     ) -> None:
         super().__init__()
         self.channels = channels = channels * (1 + layers)
@@ -91,6 +98,10 @@ class MaskHead(nn.Module):
         self.join = nn.Sequential(*_layer(narrow + detail_width, narrow, 3), *_layer(narrow, narrow, 3))
         self.classifier = nn.Conv2d(narrow, num_classes, 1)
         nn.init.constant_(self.classifier.bias, -2.0)  # type: ignore[arg-type]  # most pixels are not the class
+        # A token knows where in its patch an edge lies, which resizing it cannot draw.
+        self.subpixel = nn.Conv2d(width, detail_width * _CELLS**2, 1, bias=False) if subpixel else None
+        if self.subpixel is not None:
+            nn.init.zeros_(self.subpixel.weight)
 
     def forward(self, features: Features, images: Tensor, gains: Tensor | None = None) -> Tensor:
         """-> mask logits (N, C, H / 4, W / 4). `gains` (N, `channels`) scale the features, for dropout."""
@@ -107,8 +118,12 @@ class MaskHead(nn.Module):
             context = self.balance(torch.cat([features.layers, context], dim=1))
         if gains is not None:
             context = context * gains[:, :, None, None].to(context.dtype)
-        joined = convolve_joined(cast(nn.Conv2d, self.join[0]), self.context(context), detail)
-        return self.classifier(self.join[1:](joined))
+        wide = self.context[:-2](context)
+        if self.subpixel is not None:
+            cells = F.pixel_shuffle(self.subpixel(wide), _CELLS).contiguous(memory_format=torch.channels_last)
+            detail = torch.add(*joined(cells, detail).chunk(2, dim=1))
+        mixed = convolve_joined(cast(nn.Conv2d, self.join[0]), self.context[-2:](wide), detail)
+        return self.classifier(self.join[1:](mixed))
 
 
 def _layer(

@@ -30,7 +30,12 @@ class Network(nn.Module):
         self.tag_head = TagHead(backbone.channels, num_classes, spec["pooling"], spec["top_percent"])
         self.num_layers = len(spec.get("layers", ()))  # besides the last
         self.mask_head = MaskHead(
-            backbone.channels, backbone.detail_channels, spec["head_channels"], num_classes, self.num_layers
+            backbone.channels,
+            backbone.detail_channels,
+            spec["head_channels"],
+            num_classes,
+            self.num_layers,
+            spec.get("subpixel", False),
         )
         for name, values in (("mean", backbone.mean), ("std", backbone.std)):
             self.register_buffer(name, torch.tensor(values).view(1, 3, 1, 1), persistent=saves_normalisation)

@@ -27,6 +27,7 @@ _DEFAULTS = {
     "pooling": "topk",
     "top_percent": 1,
     "head_channels": 256,
+    "subpixel": False,
     "smoothing_steps": 0,
     "smoothing_area": 0.0,
 }

@@ -46,7 +46,8 @@ def network_from(
     Classes are matched by name, as tags are, whatever their case. One that is new keeps its fresh rows.
     """
     spec, stored = checkpoint["wsseg"]["network"], network_weights(checkpoint)
-    for key in ("name", "stride", "head_channels"):
+    spec = {"subpixel": False} | spec
+    for key in ("name", "stride", "head_channels", "subpixel"):
         if key in spec and model[key] != spec[key]:
             raise ValueError(
                 f"init= holds a network with model.{key}={spec[key]}, and not {model[key]}. Leave it open."
