@@ -97,7 +97,19 @@ def test_the_smaller_of_two_boxes_wins_and_nothing_leaves_its_box(stand_in):
     assert torch.equal(mask, expected)
 
 
-def test_a_box_that_its_outline_hardly_fills_stays_unknown(stand_in):
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_thin_outline_grows_as_wide_as_its_box_shows_and_keeps_its_shape(turned):
+    crack, wide = torch.zeros(2, 13, 60, dtype=torch.bool)
+    crack[3, :30] = crack[3:10, 30] = crack[9, 30:] = True
+    wide[:7, :31] = wide[6:, 30:] = True
+    if turned:
+        crack, wide = crack.T, wide.T
+    fitted = outlines._fitted(crack, (100, 100), MethodSettings())
+    assert fitted[wide].all() and (fitted & ~wide).sum() < 0.1 * wide.sum()
+    assert outlines._fitted(torch.zeros_like(crack), (100, 100), MethodSettings()) is None
+
+
+def test_a_box_whose_outline_is_only_a_small_part_stays_unknown(stand_in):
     record = labelled(boxes=(Box(0, 40, 20, 120, 60),))
     assert torch.equal(outlined(record), IGNORED * only(np.s_[20:60, 40:120]))
     assert torch.equal(outlined(record, outline_fill=0.1), only(LESION))

@@ -46,7 +46,9 @@ class MethodSettings(Settings):
     outline_images: PositiveCount = 512
     """The most images that it outlines. A CPU takes an eighth. The others keep their boxes and clicks."""
     outline_fill: Fraction = 0.33
-    """A box stays a box if its outline covers less of it. SAM misjudges how wide thin things are drawn."""
+    """An outline that covers less of its box is widened to meet the sides: SAM draws thin things too thin."""
+    outline_growth: Fraction = 0.15
+    """A box stays a box if that takes more than this share of its length."""
     outline_likeness: Fraction = 0.5
     """A click's outline should be this like its class: 1 is the clicked things' mean, and 0 the images'."""
     outline_doubt: Fraction = 0.25

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from scipy import ndimage
 from torch import Tensor
 
 from wsseg.config.method import MethodSettings
@@ -64,7 +65,7 @@ def outline(
     for index, labels in progress(chosen.items(), "Outlining with SAM"):
         image = EmbeddedImage(records[index].read_photo(), device)
         if labels.boxes:
-            masks[index] = _from_boxes(image, labels, method.outline_fill, background)
+            masks[index] = _from_boxes(image, labels, method, background)
         else:
             clicked[index] = _Clicked(records[index].tags, _features(image), _answer_clicks(image, labels))
     if clicked:
@@ -94,8 +95,8 @@ def _has_prompts(labels: Labels) -> bool:
 # Boxes
 
 
-def _from_boxes(image: EmbeddedImage, labels: Labels, least_fill: float, background: bool) -> Tensor:
-    """Where objects overlap, the smaller box wins. A box that its outline hardly fills stays unknown."""
+def _from_boxes(image: EmbeddedImage, labels: Labels, method: MethodSettings, background: bool) -> Tensor:
+    """Where objects overlap, the smaller box wins. A box with no fitting outline stays unknown."""
     boxes = sorted(labels.boxes or (), key=lambda box: (box.x1 - box.x0) * (box.y0 - box.y1))
     prompts = []
     for label, x0, y0, x1, y1, _ in boxes[:_MOST_PROMPTS]:
@@ -109,11 +110,27 @@ def _from_boxes(image: EmbeddedImage, labels: Labels, least_fill: float, backgro
     mask = torch.full((_GRID, _GRID), 0 if background else IGNORED, dtype=torch.uint8)
     for number, box in enumerate(boxes):
         area = _cells(box.y0, box.y1, height), _cells(box.x0, box.x1, width)
-        if number < len(found) and found[number][area].float().mean() >= least_fill:
-            mask[area][found[number][area]] = box.label + 1
-        else:
+        cells = _fitted(found[number][area], (height, width), method) if number < len(found) else None
+        if cells is None:
             mask[area] = IGNORED
+        else:
+            mask[area][cells] = box.label + 1
     return mask
+
+
+def _fitted(cells: Tensor, image_size: tuple[int, int], method: MethodSettings) -> Tensor | None:
+    """SAM's answer within a box, bool (h, w), as the box's maker would draw it. None if it is only a part.
+
+    SAM draws a crack as a hairline, but the box shows how wide it is meant: it grows until it meets three sides.
+    """
+    if cells.float().mean() >= method.outline_fill:
+        return cells
+    if not cells.any():
+        return None
+    distances = torch.from_numpy(ndimage.distance_transform_edt(~cells.numpy(), sampling=image_size))
+    gaps = sorted(float(side.min()) for side in (*distances[[0, -1]], *distances.T[[0, -1]]))
+    length = max(count * side for count, side in zip(cells.shape, image_size, strict=True))
+    return distances <= gaps[2] if gaps[2] <= method.outline_growth * length else None
 
 
 def _cells(start: float, end: float, length: int) -> slice:
