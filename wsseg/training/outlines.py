@@ -121,7 +121,7 @@ def _from_boxes(image: EmbeddedImage, labels: Labels, method: MethodSettings, ba
 def _fitted(cells: Tensor, image_size: tuple[int, int], method: MethodSettings) -> Tensor | None:
     """SAM's answer within a box, bool (h, w), as the box's maker would draw it. None if it is only a part.
 
-    SAM draws a crack as a hairline, but the box shows how wide it is meant: it grows until it meets three sides.
+    SAM draws a crack as a hairline, but the box shows how wide it is meant. So it grows to meet three sides.
     """
     if cells.float().mean() >= method.outline_fill:
         return cells
