@@ -13,8 +13,8 @@ def _correction(field: str) -> str:
     return f"method.refiners=[colour,contour,{{_target_:wsseg.method.LabelCorrection,{field}}}]"
 
 
-_CUES = ("cam", "probe", "contrast", "ridge", "rare_ridge", "novelty")
-_BLENDS = ("cam", "probed", "contrasted", "broad")
+_CUES = ("cam", "probe", "ridge", "rare_ridge", "novelty")
+_BLENDS = ("cam", "probed", "broad")
 
 # By the row that they are meant for.
 ABLATIONS = {

@@ -57,8 +57,6 @@ class EnsembleSeeds(Part):
     """The layer of the cue `cam`, on the last features."""
     probe: Probe = field(default_factory=Probe)
     """That of `probe`, on all depths."""
-    contrast: Probe = field(default_factory=lambda: Probe(centred=True))
-    """That of `contrast`."""
     selection: Selection = field(default_factory=Selection)
     """How the candidates are weighed."""
 
@@ -69,7 +67,6 @@ class EnsembleSeeds(Part):
 
         cam         a tag head that also learns a background; it fails on classes that fill the border
         probe       a linear layer trained through each image's top tokens; on a backdrop that goes with a tag
-        contrast    the same, on tokens less their image's mean
         ridge       how much better a token matches in images with the tag, other tags being equal
         rare_ridge  the same on whitened tokens, in which rare patterns count as much as common ones
         novelty     how unlike a token is to all those in images without the tag; on classes that look alike
@@ -77,8 +74,8 @@ class EnsembleSeeds(Part):
         tokens, absent = self._reducer(step), step.tags[:, :, None, None] == 0
         logits = self._cam(step.features.permute(0, 2, 3, 1)).masked_fill(absent, IMPOSSIBLE)
         cam = min_max(against_background(logits))
-        others = {"probe": self._probe(tokens).sigmoid(), "contrast": self._contrast(tokens).sigmoid()}
-        others |= self._bank.cues(tokens, step.tags, self.neighbours)
+        matched = self._bank.cues(tokens, step.tags, self.neighbours)
+        others = {"probe": self._probe(tokens).sigmoid(), **matched}
         # A tag that is on every image has nothing to be told from, and only the CAM's background remains.
         return {"cam": cam} | {
             name: torch.where(self._is_everywhere, cam, min_max(maps)) for name, maps in others.items()
@@ -91,7 +88,6 @@ class EnsembleSeeds(Part):
         return {
             "cam": cues["cam"],
             "probed": (cues["cam"] + cues["probe"]) * cues["novelty"],
-            "contrasted": (cues["cam"] + cues["contrast"]) * cues["novelty"],
             "broad": cues["cam"] + cues["ridge"] * (cues["probe"] + cues["rare_ridge"]),
         }
 
@@ -152,7 +148,6 @@ class EnsembleSeeds(Part):
         labels = Labels.of(data.steps(rows[:num_labelled])) if num_labelled else None
         self._cam = self.cam.fit(deep, tags, labels, generator)
         self._probe = self.probe.fit(tokens, tags, labels, generator)
-        self._contrast = self.contrast.fit(tokens, tags, labels, generator)
         banked = draw_balanced(tags, self.bank_images // (1 if tags.is_cuda else 2), generator)
         self._bank = Bank(tokens[banked], tags[banked], width, Projection(tokens, width, whiten=True))
         self._is_everywhere = (tags[banked].amin(dim=0) > 0)[:, None, None]

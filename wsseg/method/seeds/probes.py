@@ -25,13 +25,10 @@ class Linear(NamedTuple):
     weight: Tensor  # (C, D). Transposed, a CPU takes eight times as long over so few classes.
     bias: Tensor
     gain: float  # on the weight
-    centred: bool
 
     def __call__(self, tokens: Tensor) -> Tensor:
         """(N, h, w, D) -> float32 logits (N, C, h, w)."""
         logits = F.linear(tokens, (self.gain * self.weight).to(tokens.dtype)).float()
-        if self.centred:
-            logits = logits - logits.mean(dim=(1, 2), keepdim=True)
         return (logits + self.bias).permute(0, 3, 1, 2)
 
 
@@ -39,8 +36,6 @@ class Linear(NamedTuple):
 class Probe(Settings):
     """How to train a layer with one independent score for each class."""
 
-    centred: bool = False
-    """It sees tokens less their image's mean, which holds what they all share."""
     top_percent: Annotated[int, Range(1, 100)] = 2
     """Of an image's tokens, which stand for it in the tag scores."""
     narrowing: Annotated[float, Range(high=1, above=0)] = 0.3
@@ -66,7 +61,7 @@ class Probe(Settings):
         """`labels` are those of the first images."""
         outputs = 2 * tags.shape[1]  # of the narrow start, and then of the broad one
         weight = tags.new_zeros(outputs, tokens.shape[3], requires_grad=True)
-        both = Linear(weight, tags.new_zeros(outputs, requires_grad=True), self.gain(tokens), self.centred)
+        both = Linear(weight, tags.new_zeros(outputs, requires_grad=True), self.gain(tokens))
         steps = max(self.steps, self.epochs * len(tags) // self.batch_size)
         known = tags[:0] if labels is None else labels.on_tokens((tokens.shape[1], tokens.shape[2]))
         batches = draw_batches(len(tags), steps, self.batch_size, generator).to(tags.device)
