@@ -181,11 +181,12 @@ def test_tags_are_corrected_and_new_images_join(visit, start):
     tab.go_on("y")
     tab.page.click("#lists >> text=New")
     until(lambda: tab.name == "joined/new/41.png")
-    tab.ready().press("3", "1", "Control+z", "Enter")
+    proposed = set(tab.ready().evaluate("app.sheet.shownTags"))
+    tab.press("3", "1", "Control+z", "Enter")
     tab.page.wait_for_selector("text=No new image is left")
     tab.saved()
     tags = json.loads(Path("labels/wsseg-labels.json").read_text())["tags"]
-    assert tags == {"04.png": ["red"], "joined/new/41.png": ["green", "blue"]}
+    assert set(tags.pop("joined/new/41.png")) == proposed ^ {"blue"} and tags == {"04.png": ["red"]}
 
 
 def test_without_sam_the_page_says_why_and_the_brush_works(visit, desk, monkeypatch):

@@ -142,7 +142,7 @@ def test_dropout_hides_other_channels_of_each_image_and_only_in_training(root):
     seen = []
 
     def watch(_trainer, module):
-        module.network.mask_head.context.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+        module.network.mask_head.context[0].register_forward_pre_hook(lambda _, given: seen.append(given[0]))
 
     callback = lightning.pytorch.callbacks.LambdaCallback(on_train_start=watch)
     module = fit(data_of(root), 4, [callback])
