@@ -98,6 +98,15 @@ def test_masks_or_untagged_images_bring_a_student_on_a_gpu(
     assert (config["trainer"]["max_steps"], config["data"]["batch_size"]) == (steps, batch_size)
 
 
+def test_a_student_switches_only_if_there_is_a_background_or_the_user_asks():
+    def start(background, **config):
+        facts = Facts(True, labels=["masks"], background=background)
+        return resolve(config, facts)["method"]["switch_start"]
+
+    assert (start(True), start(False), start(True, inference={"background": False})) == (0.55, None, None)
+    assert start(False, method={"switch_start": 0.8}) == 0.8
+
+
 def test_masks_give_the_student_soft_targets_and_more_blocks_unless_the_user_says_otherwise():
     def student(labels, **keys):
         config = resolve({"method": keys}, Facts(True, labels=labels, untagged_share=0.5))

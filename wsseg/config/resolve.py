@@ -166,8 +166,10 @@ def _method(config: Config, family: Family, facts: Facts) -> MethodSettings:
         chosen |= STUDENT_WITH_MASKS | {key: given[key] for key in given.keys() & STUDENT_WITH_MASKS}
     # The student first has to get used to augmented images. What masks teach spreads only after that.
     before_switch = 0.1 if is_held else 1 / 3
+    # With no background, whatever has no tag is taught as a class that has one. A switch compounds that.
+    switches = student is not None and _set_in(config, "inference").get("background", facts.background)
     rules = {
-        "switch_start": None if student is None else round(student + (1 - student) * before_switch, 3),
+        "switch_start": round(student + (1 - student) * before_switch, 3) if switches else None,
         # A head on frozen features would only learn the few labelled images by heart.
         "label_weight": 0.0 if student is None else 1.0,
         "label_start": student or 0.0,
