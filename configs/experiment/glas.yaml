@@ -5,6 +5,6 @@ defaults:
 
 data: {crop_size: 224, tile: 112, background: false, batch_size: 32}
 trainer: {max_steps: 1400}
-# Tissue has no upright, and its stain varies. Neither class is small, so balanced KL has nothing to balance.
-method: {teach_start: 0.55, zoom: [1.0, 1.5], turn_share: 0.75, colour_jitter: 0.5, kl_weight: 0}
+# Tissue has no upright, and its stain varies.
+method: {teach_start: 0.55, zoom: [1.0, 1.5], turn_share: 0.75, colour_jitter: 0.5}
 inference: {flip: true}

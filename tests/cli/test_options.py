@@ -197,8 +197,7 @@ def test_each_experiment_runs_on_its_layout(experiment):
 
     main([*common, *tiny, f"experiment={experiment}", "out=run"])
 
-    mask_loss = "loss_cross_entropy" if experiment == "glas" else "loss_kl"
-    assert read_json("run/metrics.json")["steps"] == 4 and float(history("run")[-1][mask_loss]) > 0
+    assert read_json("run/metrics.json")["steps"] == 4 and float(history("run")[-1]["loss_kl"]) > 0
 
 
 def test_the_training_images_masks_and_boxes_change_no_weight():
