@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from wsseg.models.heads import winners
+
 EVIDENCE = ("tag_probability", "peak", "area")
 FEATURE_NAMES = ("logit(tag_probability)", "logit(peak)", "log(area)")
 FLOOR = 0.001  # probabilities nearer than this to 0 or 1 are not told apart
@@ -26,7 +28,7 @@ def measure(logits: Sequence[Tensor], tags: Tensor) -> Tensor:
     """
     views = [view for scale in logits for view in scale.unbind(1)]
     peaks = [view.amax(dim=(2, 3)).sigmoid() for view in views]
-    areas = [(view >= view.amax(dim=1, keepdim=True).clamp(min=0)).float().mean(dim=(2, 3)) for view in views]
+    areas = [winners(view).float().mean(dim=(2, 3)) for view in views]
     return torch.stack([tags, torch.stack(peaks).mean(dim=0), torch.stack(areas).mean(dim=0)], dim=-1)
 
 

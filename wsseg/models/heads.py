@@ -15,6 +15,11 @@ BACKGROUND_LOGIT = 1.0
 _CELLS = 4  # along a patch's side, in the sub-pixel layer
 
 
+def winners(mask_logits: Tensor) -> Tensor:
+    """(N, C, h, w) -> bool: where a class beats the background and all others."""
+    return mask_logits >= mask_logits.amax(dim=1, keepdim=True).clamp(min=0)
+
+
 def against_background(logits: Tensor) -> Tensor:
     """Class logits (N, C, h, w) -> each class's share of a softmax that includes a constant background."""
     return F.pad(logits, (0, 0, 0, 0, 1, 0), value=BACKGROUND_LOGIT).softmax(dim=1)[:, 1:]

@@ -11,6 +11,7 @@ from wsseg.method.losses import Lesson, step_losses
 from wsseg.method.protocols import checked_loss
 from wsseg.method.student import FirstLabels, student_lesson, switched_maps
 from wsseg.models import Network
+from wsseg.models.heads import winners
 from wsseg.ops.devices import has_bfloat16
 from wsseg.progress import Progress
 from wsseg.training.batches import Batch
@@ -71,7 +72,7 @@ class TrainingPipeline:
                     lesson = self._student_lesson(step, inputs, view)
                 else:
                     lesson = Lesson.of(step, self._labels_from_seeds(step, inputs))
-                areas["areas"] = sum_areas(step.mask_logits > 0, step.tags, step.valid)
+                areas["areas"] = sum_areas(winners(step.mask_logits), step.tags, step.valid)
             step = dataclasses.replace(step, pseudo_labels=lesson.labels)
         losses = step_losses(step, lesson, parts.method, self._now >= parts.schedule.labels)
         for name, part in parts.extra_losses.items():
