@@ -186,7 +186,8 @@ def test_tags_are_corrected_and_new_images_join(visit, start):
     tab.page.wait_for_selector("text=No new image is left")
     tab.saved()
     tags = json.loads(Path("labels/wsseg-labels.json").read_text())["tags"]
-    assert set(tags.pop("joined/new/41.png")) == proposed ^ {"blue"} and tags == {"04.png": ["red"]}
+    expected = [name for name in ("red", "green", "blue") if name in proposed ^ {"blue"}]
+    assert tags == {"04.png": ["red"], "joined/new/41.png": expected}
 
 
 def test_without_sam_the_page_says_why_and_the_brush_works(visit, desk, monkeypatch):
