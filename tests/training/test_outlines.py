@@ -130,6 +130,13 @@ def test_a_click_takes_the_lesion_and_not_the_organ_and_an_unclicked_lesion_is_u
     assert (outlined(record, outline_doubt=1) == IGNORED).all()  # No answer is that like the class.
 
 
+def test_the_rim_of_a_clicked_thing_is_background_though_its_features_blur(stand_in):
+    mask = outlined(labelled(points=(ON_LESION,)))
+    around = np.s_[24:56, 56:104]
+    assert torch.equal(mask[around], only(LESION)[around])
+    assert mask[OTHER_LESION[0], OTHER_LESION[1].start - 1].max() == IGNORED
+
+
 def test_an_answer_that_another_click_contradicts_is_dropped(stand_in):
     mask = outlined(labelled(points=(ON_LESION, Point(0, 200, 20))), outline_likeness=0)
     assert torch.equal(mask == 1, only(LESION) == 1)

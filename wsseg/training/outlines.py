@@ -23,6 +23,7 @@ from wsseg.progress import progress
 SOURCE = "SAM 2, which was trained on masks"
 
 _GRID = 256  # SAM draws on so many cells a side, stretched over the image. The mask head has fewer.
+_RIM = 4  # cells of that grid to one of SAM's features, which blur a thing by as much
 _MOST_PROMPTS = 128  # of an image; further boxes and clicks stay what they are
 _CPU_DIVISOR = 8  # of `method.outline_images`
 _RIDGE = 0.1  # on the covariance of features with unit variance
@@ -162,7 +163,10 @@ def _answer_clicks(image: EmbeddedImage, labels: Labels) -> list[list[_Answer]]:
 
 
 def _from_clicks(images: Sequence[_Clicked], method: MethodSettings, background: bool) -> list[Tensor]:
-    """The chosen answers, with background wherever nothing looks like a clicked class."""
+    """The chosen answers, with background round them and wherever nothing looks like a clicked class.
+
+    An outline's rim always looks like it. Left unknown, it would let a thin thing grow to twice its width.
+    """
     likeness = _Likeness([image.features for image in images])
     masks = [_painted(min(each, key=_area) for each in image.answers) for image in images]
     for _ in range(_ROUNDS):
@@ -173,7 +177,8 @@ def _from_clicks(images: Sequence[_Clicked], method: MethodSettings, background:
         # A tagged class with no outline may be anywhere.
         if background and values and values >= {tag + 1 for tag in image.tags}:
             alike = torch.stack([likeness(image.features, value) for value in values]).amax(dim=0)
-            mask[(mask == IGNORED) & (alike < method.outline_doubt)] = 0
+            is_near = F.max_pool2d((mask != IGNORED)[None].float(), 2 * _RIM + 1, 1, _RIM)[0] > 0
+            mask[(mask == IGNORED) & (is_near | (alike < method.outline_doubt))] = 0
     return masks
 
 
