@@ -126,6 +126,16 @@ def test_images_that_have_lost_their_tag_do_not_hide_the_class(kinds):
     assert iou(seeds_for(tokens, lost, true_tags=tags)[:, 0] > 0.5, places == 2) > 0.7
 
 
+def test_tags_on_sound_images_do_not_spread_a_lesion_over_its_organ(kinds):
+    places, tokens, tags = organs_with_lesions(kinds)
+    wrong = tags.clone()
+    wrong[:12:2], wrong[13:33:2] = 0, 1
+    seeds = EnsembleSeeds()
+    with torch.no_grad():
+        assert seeds.fit(training_set(step_of(tokens, wrong), 0))["doubtful_images"] == 16
+        assert iou(seeds(step_of(tokens, tags))[:, 0] > 0.5, places == 2) > 0.7
+
+
 def test_a_subclass_adds_a_cue_and_the_fit_says_that_it_won(kinds):
     places, tags = torch.zeros(COUNT, GRID, GRID, dtype=torch.long), torch.zeros(COUNT, 1)
     places[::2, 2:5, 3:9], places[::2, 7:10, 3:9], tags[::2] = 1, 2, 1

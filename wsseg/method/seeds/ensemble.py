@@ -11,11 +11,11 @@ from wsseg.method.label_loss import Labels
 from wsseg.method.maps import IMPOSSIBLE, min_max, one_hot, resize
 from wsseg.method.projection import IMAGES_FOR_PCA, Projection, TokenReducer
 from wsseg.method.protocols import Part, TrainingSet, draw_balanced
+from wsseg.method.seeds.doubt import Doubt
 from wsseg.method.seeds.matching import Bank
 from wsseg.method.seeds.probes import CamProbe, Probe
 from wsseg.method.seeds.selection import Selection, count_true
 from wsseg.method.step import Step
-from wsseg.method.tag_noise import expected_tags, pool
 from wsseg.models import Features
 from wsseg.models.affinity import affinity, random_walk
 from wsseg.models.heads import against_background
@@ -43,16 +43,14 @@ class EnsembleSeeds(Part):
     """The most of the device's memory that their features may take."""
     labelled_images: Count = 128
     """The most images with masks, boxes or points among them. The probes learn from those too."""
-    most_doubt: Fraction = 0.75
-    """An untagged image is left out only if the others give it a tag with a higher probability."""
-    most_doubtful: Fraction = 0.35
-    """If a larger share of the untagged images seem so, the features cannot tell, and all stay."""
     width: PositiveCount = 256
     """Of each depth's features after PCA."""
     bank_images: PositiveCount = 256
     """That tokens are matched in. A CPU takes half."""
     neighbours: PositiveCount = 3
     """The best matches that novelty averages."""
+    doubt: Doubt = field(default_factory=Doubt)
+    """Which images are left out, as their tags seem wrong."""
     cam: CamProbe = field(default_factory=CamProbe)
     """The layer of the cue `cam`, on the last features."""
     probe: Probe = field(default_factory=Probe)
@@ -103,7 +101,9 @@ class EnsembleSeeds(Part):
         num_labelled = min(len(data.labelled), self.labelled_images, count // 2)
         drawn = data.draw(count, generator, num_labelled)
         self._reducer = TokenReducer(data.steps(drawn[:IMAGES_FOR_PCA]), self.width)
-        rows = drawn[~self._doubtful(data, drawn)]
+        reduced, drawn_tags = map(self._reducer, data.steps(drawn)), data.tags[drawn].to(data.device)
+        is_doubtful = self.doubt(reduced, drawn_tags, data.generator()).cpu()
+        rows = drawn[~is_doubtful | torch.isin(drawn, data.labelled)]
         tokens = self._fit_cues(data, rows, num_labelled, generator)
 
         judged = torch.randperm(len(rows), generator=generator)[
@@ -122,22 +122,6 @@ class EnsembleSeeds(Part):
                 scores = self._with_labels(scores, data, rows[:num_labelled])
             self._weights = self.selection.weights(scores)
         return {"images": len(rows), "doubtful_images": len(drawn) - len(rows), **self._findings(data, areas)}
-
-    def _doubtful(self, data: TrainingSet, rows: Tensor) -> Tensor:
-        """(M,): whether an image seems untagged by mistake. Among the negatives, a few such hide a class.
-
-        It must look more like a class than half of the images with that tag do. Below that, or with other
-        tags, it is more often a look-alike, which is the best negative that there is.
-        """
-        is_untagged = ~data.tags[rows].any(dim=1) & ~torch.isin(rows, data.labelled)
-        if len(rows) < 2 or not is_untagged.any():
-            return torch.zeros(len(rows), dtype=torch.bool)
-        deepest = (self._reducer(step)[..., -self._reducer.width :] for step in data.steps(rows))
-        pooled, tags = torch.cat([pool(tokens.flatten(1, 2).mT).cpu() for tokens in deepest]), data.tags[rows]
-        expected = expected_tags(pooled, tags > 0).sigmoid()
-        usual = expected.masked_fill(tags == 0, torch.nan).nanmedian(dim=0).values  # (C,)
-        is_doubtful = (expected > usual.clamp(min=self.most_doubt)).any(dim=1) & is_untagged
-        return is_doubtful & (is_doubtful.sum() <= self.most_doubtful * is_untagged.sum())
 
     def _fit_cues(
         self, data: TrainingSet, rows: Tensor, num_labelled: int, generator: torch.Generator
