@@ -36,6 +36,12 @@ def test_a_class_that_the_features_do_not_show_keeps_its_images():
     assert doubted(scans(tags, visible=[0]), tags) == []
 
 
+def test_plain_mistakes_are_found_among_untagged_images_that_are_mostly_hard(monkeypatch):
+    expected = torch.tensor([0.99] * 130 + [0.6] * 40 + [0.1] * 30)
+    monkeypatch.setattr(Doubt, "_held_out", lambda *_: expected)
+    assert doubted(torch.zeros(200, 1, 1, 1), true_tags(50, 50, 100)) == list(range(100, 130))
+
+
 def test_with_few_untagged_images_no_features_are_read():
     tokens = iter([torch.zeros(105, 6, 6, 16)])
     assert not Doubt()(tokens, true_tags(50, 50, 5), torch.Generator()).any()

@@ -29,7 +29,7 @@ class Doubt(Settings):
     noise: Annotated[float, Range(high=0.4, above=0)] = 0.1
     """The share of wrong tags that the layer's loss allows for, so that it need not learn them."""
     most_share: Fraction = 0.65
-    """If it contradicts more of a class, or of the untagged images, it cannot see them, and they all stay."""
+    """A level of doubt that more of a class or of the untagged images reach says only that they are hard."""
     sure: Fraction = 0.85
     """An image is plainly wrong if the layer contradicts it with a higher probability."""
     noisy_share: Fraction = 0.03
@@ -55,10 +55,15 @@ class Doubt(Settings):
         expected = self._held_out(torch.cat(list(tokens)).flatten(1, 2), is_tagged.float(), generator)
         doubts = torch.where(is_tagged, 1 - expected, expected)
         groups = torch.cat([tags > 0, ~is_tagged[:, None]], dim=1)  # (N, C + 1)
-        is_faint = (groups & (doubts > 0.5)[:, None]).sum(dim=0) > self.most_share * groups.sum(dim=0)
-        doubts = doubts * ~(groups & is_faint).any(dim=1)
-        is_noisy = (doubts > self.sure).float().mean() >= self.noisy_share
-        return doubts > (0.5 if is_noisy else self.certain)
+
+        def above(least: float) -> Tensor:
+            is_faint = (groups & (doubts > least)[:, None]).sum(dim=0) > self.most_share * groups.sum(dim=0)
+            return (doubts > least) & ~(groups & is_faint).any(dim=1)
+
+        is_plain = above(self.sure)
+        if is_plain.float().mean() >= self.noisy_share:
+            return is_plain | above(0.5)
+        return is_plain & (doubts > self.certain)
 
     @torch.no_grad()
     def _held_out(self, tokens: Tensor, targets: Tensor, generator: torch.Generator) -> Tensor:
