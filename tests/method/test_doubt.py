@@ -19,7 +19,7 @@ def true_tags(first, second, untagged):
 
 
 def doubted(tokens, tags):
-    return Doubt()(tokens.split(50), tags, torch.Generator().manual_seed(0)).nonzero()[:, 0].tolist()
+    return Doubt()(tokens, tags, torch.Generator().manual_seed(0)).nonzero()[:, 0].tolist()
 
 
 @pytest.mark.parametrize("counts", [(100, 100, 60), (30, 30, 200)])
@@ -42,7 +42,6 @@ def test_plain_mistakes_are_found_among_untagged_images_that_are_mostly_hard(mon
     assert doubted(torch.zeros(200, 1, 1, 1), true_tags(50, 50, 100)) == list(range(100, 130))
 
 
-def test_with_few_untagged_images_no_features_are_read():
-    tokens = iter([torch.zeros(105, 6, 6, 16)])
-    assert not Doubt()(tokens, true_tags(50, 50, 5), torch.Generator()).any()
-    assert len(list(tokens)) == 1
+def test_with_few_untagged_images_no_layer_is_fitted(monkeypatch):
+    monkeypatch.delattr(Doubt, "_held_out")
+    assert doubted(torch.zeros(105, 6, 6, 16), true_tags(50, 50, 5)) == []

@@ -4,7 +4,6 @@ A layer learns "has a tag" from each image's top tokens, so that one small defec
 images that it has not learnt from.
 """
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated
@@ -13,15 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from wsseg.config.fields import Fraction, NonNegative, Positive, PositiveCount, Range, Settings
+from wsseg.config.fields import Fraction, Positive, PositiveCount, Range
 from wsseg.method.descent import descend, draw_batches
+from wsseg.method.seeds.probes import Linear, TopTokenFit
 
 _FOLDS = 4
-_IMAGES_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
-class Doubt(Settings):
+class Doubt(TopTokenFit):
     """How to find the images whose having a tag, or none, the other images contradict."""
 
     least_images: PositiveCount = 16
@@ -36,23 +35,15 @@ class Doubt(Settings):
     """If so many are, the tags are noisy, and each contradicted image is doubted. Hard cases are rarer."""
     certain: Fraction = 0.95
     """Otherwise only those above this probability are."""
-    top_percent: Annotated[int, Range(1, 100)] = 2
-    """As the probes'."""
-    narrowing: Annotated[float, Range(high=1, above=0)] = 0.3
-    """As the probes'."""
     steps: PositiveCount = 150
-    """Of AdamW."""
     lr: Positive = 0.3
-    """Its rate."""
-    weight_decay: NonNegative = 0.02
-    """Its decay."""
 
-    def __call__(self, tokens: Iterable[Tensor], tags: Tensor, generator: torch.Generator) -> Tensor:
-        """Tokens (N, h, w, D) in pieces, which are read only if needed, and tags (N, C) -> bool (N,)."""
+    def __call__(self, tokens: Tensor, tags: Tensor, generator: torch.Generator) -> Tensor:
+        """Tokens (N, h, w, D) and tags (N, C) -> bool (N,)."""
         is_tagged = tags.any(dim=1)
         if min(int(is_tagged.sum()), int((~is_tagged).sum())) < self.least_images:
             return torch.zeros_like(is_tagged)
-        expected = self._held_out(torch.cat(list(tokens)).flatten(1, 2), is_tagged.float(), generator)
+        expected = self._held_out(tokens, is_tagged.float(), generator)
         doubts = torch.where(is_tagged, 1 - expected, expected)
         groups = torch.cat([tags > 0, ~is_tagged[:, None]], dim=1)  # (N, C + 1)
 
@@ -69,22 +60,17 @@ class Doubt(Settings):
     def _held_out(self, tokens: Tensor, targets: Tensor, generator: torch.Generator) -> Tensor:
         """(N,): each image's probability of a tag, from a layer that has learnt from the other folds."""
         is_held_out = F.one_hot(targets.argsort(stable=True).argsort() % _FOLDS, _FOLDS) > 0  # (N, folds)
-        weight = targets.new_zeros(_FOLDS, tokens.shape[2], requires_grad=True)
-        bias = targets.new_zeros(_FOLDS, requires_grad=True)
-
-        def probabilities(some: Tensor, share: float) -> Tensor:
-            logits = F.linear(some, weight.to(some.dtype)).float().mT  # (n, folds, hw)
-            return (logits.topk(math.ceil(share * some.shape[1]), dim=2).values.mean(dim=2) + bias).sigmoid()
+        weight = targets.new_zeros(_FOLDS, tokens.shape[3], requires_grad=True)
+        layer = Linear(weight, targets.new_zeros(_FOLDS, requires_grad=True), 1.0)
 
         def losses() -> Iterable[Tensor]:
-            batches = draw_batches(len(targets), self.steps, _IMAGES_AT_ONCE, generator).to(targets.device)
+            batches = draw_batches(len(targets), self.steps, self.batch_size, generator).to(targets.device)
             for step, rows in enumerate(batches):
-                share = (self.top_percent / 100) ** min(1, step / (self.narrowing * self.steps))
-                true = probabilities(tokens.index_select(0, rows), share)
-                given = self.noise + (1 - 2 * self.noise) * true
+                logits = self.pool(layer(tokens.index_select(0, rows)), self.broad_percent(step, self.steps))
+                given = self.noise + (1 - 2 * self.noise) * logits.sigmoid()
                 likelihoods = torch.where(targets[rows, None] > 0, given, 1 - given)
                 yield -(likelihoods.log() * ~is_held_out[rows]).mean()
 
-        descend([weight, bias], losses(), self.steps, self.lr, self.weight_decay)
-        found = [probabilities(some, self.top_percent / 100) for some in tokens.split(_IMAGES_AT_ONCE)]
-        return torch.cat(found)[is_held_out]
+        descend([layer.weight, layer.bias], losses(), self.steps, self.lr, self.weight_decay)
+        found = [self.pool(layer(some), self.top_percent) for some in tokens.split(self.batch_size)]
+        return torch.cat(found)[is_held_out].sigmoid()

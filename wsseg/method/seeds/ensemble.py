@@ -101,10 +101,7 @@ class EnsembleSeeds(Part):
         num_labelled = min(len(data.labelled), self.labelled_images, count // 2)
         drawn = data.draw(count, generator, num_labelled)
         self._reducer = TokenReducer(data.steps(drawn[:IMAGES_FOR_PCA]), self.width)
-        reduced, drawn_tags = map(self._reducer, data.steps(drawn)), data.tags[drawn].to(data.device)
-        is_doubtful = self.doubt(reduced, drawn_tags, data.generator()).cpu()
-        rows = drawn[~is_doubtful | torch.isin(drawn, data.labelled)]
-        tokens = self._fit_cues(data, rows, num_labelled, generator)
+        rows, tokens = self._fit_cues(data, drawn, num_labelled, generator)
 
         judged = torch.randperm(len(rows), generator=generator)[
             : self.selection.images // (1 if on_gpu else 2)
@@ -124,10 +121,13 @@ class EnsembleSeeds(Part):
         return {"images": len(rows), "doubtful_images": len(drawn) - len(rows), **self._findings(data, areas)}
 
     def _fit_cues(
-        self, data: TrainingSet, rows: Tensor, num_labelled: int, generator: torch.Generator
-    ) -> Tensor:
-        """Returns the reduced tokens (M, h, w, J) of `rows`, of which the first are labelled."""
-        deep, tokens = self._tables(data, rows)
+        self, data: TrainingSet, drawn: Tensor, num_labelled: int, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the rows (M,) of `drawn` that are not doubted, and their reduced tokens (M, h, w, J)."""
+        deep, tokens = self._tables(data, drawn)
+        is_doubtful = self.doubt(tokens, data.tags[drawn].to(data.device), data.generator()).cpu()
+        is_kept = ~is_doubtful | torch.isin(drawn, data.labelled)
+        rows, deep, tokens = drawn[is_kept], _keep(deep, is_kept), _keep(tokens, is_kept)
         tags, width = data.tags[rows].to(data.device), self._reducer.width
         labels = Labels.of(data.steps(rows[:num_labelled])) if num_labelled else None
         self._cam = self.cam.fit(deep, tags, labels, generator)
@@ -138,7 +138,7 @@ class EnsembleSeeds(Part):
         self._walk_space = Projection(tokens, width)
         tagged = next(data.steps(rows[tags.amax(dim=1).argmax().cpu()][None]))
         self._blends = list(self.blends(self.cues(tagged), data.background))
-        return tokens
+        return rows, tokens
 
     def _tables(self, data: TrainingSet, rows: Tensor) -> list[Tensor]:
         """The last features (M, h, w, D) and the reduced tokens. torch.cat would need twice the memory."""
@@ -208,3 +208,12 @@ class EnsembleSeeds(Part):
             )
         }
         return {"candidate": names[int(weights.sum(dim=1).argmax())], "classes": classes}
+
+
+def _keep(table: Tensor, is_kept: Tensor) -> Tensor:
+    """`table[is_kept]` in place, since a copy would need twice the memory."""
+    kept = is_kept.nonzero()[:, 0].tolist()
+    for target, source in enumerate(kept):
+        if target != source:
+            table[target] = table[source]
+    return table[: len(kept)]

@@ -33,27 +33,42 @@ class Linear(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Probe(Settings):
-    """How to train a layer with one independent score for each class."""
+class TopTokenFit(Settings):
+    """How to train a layer through each image's top tokens."""
 
     top_percent: Annotated[int, Range(1, 100)] = 2
     """Of an image's tokens, which stand for it in the tag scores."""
     narrowing: Annotated[float, Range(high=1, above=0)] = 0.3
-    """The share of the steps in which the broad start's pooling comes down to that."""
-    broad_below: Fraction = 0.75
-    """A class takes the broad start under this share of the narrow one's loss. Narrow masks are tighter."""
+    """The share of the steps in which a broad start's pooling comes down to that."""
     steps: PositiveCount = 200
-    """Of AdamW, at least."""
-    epochs: Count = 0
-    """In a large sample, it takes as many more as show each image this often."""
+    """Of AdamW."""
     batch_size: PositiveCount = 64
     """Images in a step."""
-    labelled_batch_size: PositiveCount = 16
-    """Labelled images in a step besides, if there are any."""
     lr: Positive = 0.1
     """AdamW's rate."""
     weight_decay: NonNegative = 0.02
     """AdamW's decay."""
+
+    def pool(self, logits: Tensor, percent: int) -> Tensor:
+        """Logits (N, C, h, w) -> tag logits (N, C), from their top `percent`."""
+        logits = logits.flatten(2)
+        return logits.topk(math.ceil(logits.shape[2] * percent / 100), dim=2).values.mean(dim=2)
+
+    def broad_percent(self, step: int, steps: int) -> int:
+        """What a broad start pools: all tokens at first, and `top_percent` once it has narrowed."""
+        return round(100 * (self.top_percent / 100) ** min(1, step / (self.narrowing * steps)))
+
+
+@dataclass(frozen=True)
+class Probe(TopTokenFit):
+    """How to train a layer with one independent score for each class."""
+
+    broad_below: Fraction = 0.75
+    """A class takes the broad start under this share of the narrow one's loss. Narrow masks are tighter."""
+    epochs: Count = 0
+    """In a large sample, it takes as many more than `steps` as show each image this often."""
+    labelled_batch_size: PositiveCount = 16
+    """Labelled images in a step besides, if there are any."""
 
     zero = 0.0  # the logit above which a token is of the class
 
@@ -71,7 +86,7 @@ class Probe(Settings):
 
         def losses() -> Iterable[Tensor]:
             for step, (rows, few) in enumerate(zip(batches, labelled, strict=True)):
-                percent = round(100 * (self.top_percent / 100) ** min(1, step / (self.narrowing * steps)))
+                percent = self.broad_percent(step, steps)
                 narrow, broad = both(tokens.index_select(0, rows)).chunk(2, dim=1)
                 # From here on, the two starts are two halves of a batch.
                 pooled = torch.cat([self.pool(narrow, self.top_percent), self.pool(broad, percent)])
@@ -86,11 +101,6 @@ class Probe(Settings):
 
         descend([both.weight, both.bias], losses(), steps, self.lr, self.weight_decay)
         return self._better_start(both, tokens, tags)
-
-    def pool(self, logits: Tensor, percent: int) -> Tensor:
-        """Logits (N, C, h, w) -> tag logits (N, C), from their top `percent`."""
-        logits = logits.flatten(2)
-        return logits.topk(math.ceil(logits.shape[2] * percent / 100), dim=2).values.mean(dim=2)
 
     def further_loss(self, logits: Tensor, tags: Tensor) -> Tensor | float:
         return 0.0
