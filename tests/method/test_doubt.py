@@ -19,7 +19,13 @@ def true_tags(first, second, untagged):
 
 
 def doubted(tokens, tags):
-    return Doubt()(tokens, tags, torch.Generator().manual_seed(0)).nonzero()[:, 0].tolist()
+    return Doubt()(tokens, tags, torch.Generator().manual_seed(0)).is_doubtful.nonzero()[:, 0].tolist()
+
+
+def verdict_on(monkeypatch, logits, tags):
+    monkeypatch.setattr(Doubt, "_held_out", lambda *_: torch.tensor(logits))
+    is_doubtful, are_noisy = Doubt()(torch.zeros(len(tags), 1, 1, 1), tags, torch.Generator())
+    return is_doubtful.nonzero()[:, 0].tolist(), are_noisy
 
 
 @pytest.mark.parametrize("counts", [(100, 100, 60), (30, 30, 200)])
@@ -38,8 +44,29 @@ def test_a_class_that_the_features_do_not_show_keeps_its_images():
 
 def test_plain_mistakes_are_found_among_untagged_images_that_are_mostly_hard(monkeypatch):
     expected = torch.tensor([0.99] * 130 + [0.6] * 40 + [0.1] * 30)
-    monkeypatch.setattr(Doubt, "_held_out", lambda *_: expected)
+    monkeypatch.setattr(Doubt, "_held_out", lambda *_: expected.logit())
     assert doubted(torch.zeros(200, 1, 1, 1), true_tags(50, 50, 100)) == list(range(100, 130))
+
+
+@pytest.mark.parametrize("most_have_tags", [True, False])
+def test_the_smaller_side_keeps_its_hard_cases_although_the_layer_leans_against_it(
+    monkeypatch, most_have_tags
+):
+    larger, smaller = [6.0] * 190 + [1.0] * 10, [-1.0] * 15 + [1.0] * 15 + [2.0] * 10 + [6.0] * 10
+    logits = [logit if most_have_tags else -logit for logit in larger + smaller]
+    tags = torch.tensor([float(most_have_tags)] * 200 + [float(not most_have_tags)] * 50)[:, None]
+
+    assert verdict_on(monkeypatch, logits, tags) == ([*range(190, 200), *range(240, 250)], True)
+
+
+def test_a_few_contradicted_images_do_not_make_the_tags_noisy(monkeypatch):
+    logits = [5.0] * 100 + [-5.0] * 97 + [1.0, 2.0, 5.0]
+    assert verdict_on(monkeypatch, logits, true_tags(50, 50, 100)) == ([199], False)
+
+
+def test_a_layer_that_only_guesses_does_not_make_the_tags_noisy(monkeypatch):
+    logits = torch.linspace(-2.5, 2.5, 50).repeat(4).tolist()
+    assert verdict_on(monkeypatch, logits, true_tags(50, 50, 100)) == ([], False)
 
 
 def test_with_few_untagged_images_no_layer_is_fitted(monkeypatch):

@@ -132,7 +132,9 @@ def test_tags_on_sound_images_do_not_spread_a_lesion_over_its_organ(kinds):
     wrong[:12:2], wrong[13:33:2] = 0, 1
     seeds = EnsembleSeeds()
     with torch.no_grad():
-        assert seeds.fit(training_set(step_of(tokens, wrong), 0))["doubtful_images"] == 16
+        found = seeds.fit(training_set(step_of(tokens, wrong), 0))
+        assert found["doubtful_images"] == 16
+        assert found["left_out"] == [*range(0, 12, 2), *range(13, 33, 2)]
         assert iou(seeds(step_of(tokens, tags))[:, 0] > 0.5, places == 2) > 0.7
 
 

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from tests.training.fits import fit, segmenter, shapes, trainer
 from wsseg.data import FileRecord
-from wsseg.training.order import Order, repeats_of_rare_tags
+from wsseg.training.order import Blocks, Order, repeats_of_rare_tags
 
 
 def order_of(count, batch_size, **changes):
@@ -51,6 +51,15 @@ def test_tags_are_repeated_as_far_as_untagged_images_outnumber_them(counts, expe
     tags = np.array([[0, 0, 0], [1, 0, 0], [0, 1, 0]], dtype=bool).repeat(counts, axis=0)
 
     assert np.array_equal(repeats_of_rare_tags(tags, 0.7, 12), np.repeat((1, *expected), counts))
+
+
+def test_blocks_go_on_where_a_whole_one_is_left_out():
+    blocks = Blocks(repeats=np.ones(8, int), labelled=np.arange(0), batch_size=2, seed=0, steps=8, size=4)
+    first, second = blocks.held(0), blocks.held(1)
+    blocks.leave_out([*first, second[0]])
+
+    assert set(blocks.images_at(0)) <= set(first)
+    assert {image for step in range(4, 8) for image in blocks.images_at(step)} == set(second[1:])
 
 
 def test_a_batch_holds_its_images_tags():

@@ -8,7 +8,16 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 import wsseg
-from tests.training.fits import ALL_PHASES, TINY_VIT, assert_same_weights, fit, loader, segmenter, shapes
+from tests.training.fits import (
+    ALL_PHASES,
+    TINY_VIT,
+    assert_same_weights,
+    fit,
+    loader,
+    segmenter,
+    shapes,
+    trainer,
+)
 from tests.training.tape import Tape, use_tapes
 from wsseg.method import CamSeeds, ColourRefinement, RandomWalk
 
@@ -177,6 +186,36 @@ def test_parts_are_fitted_in_order_and_what_they_find_is_saved():
     description = torch.load(path)["wsseg"]
     assert description["findings"] == {"seeds": {"images": 10}, "refiners": {"Refiner": {"has_maps": False}}}
     assert description["config"]["method"]["seeds"]["_target_"].endswith(".Seeds")
+
+
+@pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.slow
+def test_images_that_the_seeds_leave_out_reach_no_refiner_and_no_batch_also_of_a_resumed_student(cache):
+    class Seeds(CamSeeds):
+        def fit(self, data):
+            return {"left_out": [0, 1, 2, 3]}
+
+    class Refiner(nn.Module):
+        def fit(self, data):
+            return {"drawn": sorted(data.draw(6, data.generator()).tolist())}
+
+        def forward(self, step, maps):
+            return maps
+
+    def run(steps, checkpoint=None):
+        data, seen = shapes(cache=cache), set()
+        module = segmenter(data.classes, seeds=Seeds(), refiners=[Refiner()], method=ALL_PHASES)
+        watch = LambdaCallback(on_train_batch_start=lambda *call: seen.update(call[2]["index"].tolist()))
+        runner = trainer(max_steps=steps, callbacks=[watch])
+        with pytest.warns(UserWarning, match="leaves out 4 of 10 images"):
+            runner.fit(module, data, ckpt_path=checkpoint)
+        runner.save_checkpoint("saved.ckpt")
+        return module, seen
+
+    module, seen = run(10)
+    assert module.findings["refiners"]["Refiner"]["drawn"] == sorted(seen) == [4, 5, 6, 7, 8, 9]
+    module, seen = run(13, "saved.ckpt")
+    assert module.schedule.teach <= 10 and seen == {4, 5, 6, 7, 8, 9}
 
 
 class Declared(CamSeeds):

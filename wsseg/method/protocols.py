@@ -3,7 +3,8 @@
 Seeds and refiners may also have any of these, which ours use and yours can:
 
     fit(data)    Called with the `TrainingSet` before the first step, and again on resume. What it returns, a
-                 dict of plain values or None, is logged and saved.
+                 dict of plain values or None, is logged and saved. Seeds may list images under "left_out",
+                 from which refiners and the network then do not learn.
     is_static    Seeds that depend only on an image, its tags and its frozen features. They are cached.
     abstains     Seeds whose empty map for a tagged class means "unknown", and not "nowhere".
     coarse       A refiner that works at the features' size. Leading ones run before the switch judges seeds.
@@ -11,7 +12,7 @@ Seeds and refiners may also have any of these, which ours use and yours can:
                  only in place, so a CUDA graph may replay it. Subclasses do not inherit this promise.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -57,6 +58,7 @@ class TrainingSet:
     steps: Callable[[Tensor], Iterator[Step]]  # these images (M,), whole and in order, a few at a time
     # For a refiner: what the parts before it make of a step. None unless the seeds are static.
     maps: Callable[[Step], Tensor] | None = None
+    left_out: Sequence[int] = ()  # the images whose tags the seeds doubt, which `draw` passes over
 
     def generator(self) -> torch.Generator:
         """Draw from this and not from the global one, so that a resumed run fits the same."""
@@ -65,8 +67,14 @@ class TrainingSet:
     def draw(self, count: int, generator: torch.Generator, labelled: int = 0) -> Tensor:
         """Up to `count` images: first up to `labelled` that have labels, then those of `draw_balanced`."""
         first = self.labelled[torch.randperm(len(self.labelled), generator=generator)[:labelled]]
-        others = draw_balanced(self.tags, count, generator)
-        return torch.cat([first, others[~torch.isin(others, first)]])[:count]
+        others = draw_balanced(self.tags, count + len(self.left_out), generator)
+        skipped = torch.cat([first, first.new_tensor(self.left_out)])
+        return torch.cat([first, others[~torch.isin(others, skipped)]])[:count]
+
+
+def left_out_in(findings: Mapping[str, Any]) -> Sequence[int]:
+    """The images that the seeds' `fit` has left out."""
+    return findings.get("seeds", {}).get("left_out", ())
 
 
 def draw_balanced(tags: Tensor, count: int, generator: torch.Generator) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from wsseg.config.method import MethodSettings
 from wsseg.method.maps import IGNORE, one_hot, resize, resize_valid
-from wsseg.method.protocols import TrainingSet, checked_maps
+from wsseg.method.protocols import TrainingSet, checked_maps, left_out_in
 from wsseg.method.step import Step
 from wsseg.ops import balanced_kl
 
@@ -28,6 +28,7 @@ class PseudoLabeller(NamedTuple):
         findings: dict[str, Any] = {}
         if hasattr(self.seeds, "fit") and (found := self.seeds.fit(data)):  # type: ignore[operator]
             findings["seeds"] = found
+        data = replace(data, left_out=left_out_in(findings))
         for number, refiner in enumerate(self.refiners):
             # Other seeds, such as CAMs, say nothing until the network has learnt.
             is_known = getattr(self.seeds, "is_static", False)

@@ -6,6 +6,7 @@ So neither the number of workers nor a resume can change what a step sees.
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -62,6 +63,10 @@ class Order:
     def held(self, block: int) -> np.ndarray:
         """All the images that this rank needs in `block`, sorted."""
         return np.arange(len(self.repeats))
+
+    def leave_out(self, images: Sequence[int]) -> None:
+        """No batch will hold them. Call it before the first one."""
+        self.repeats = self.repeats * ~np.isin(np.arange(len(self.repeats)), images)
 
     def images_at(self, position: int) -> np.ndarray:
         """This rank's images of batch number `position`. A batch's places are dealt out to the ranks."""
@@ -143,7 +148,8 @@ class Blocks(Order):
         position -= self.batches_per_step * self.first_step(block)
         share, places = self._share(block), self._reserved_by_rank[self.rank] + self._open_by_rank[self.rank]
         reserved = self._reserved_by_rank[self.rank] if step >= self.labelled_from else 0
-        pool = share.repeat(self.repeats[share]) if len(share) else self._labelled_in(block)
+        repeats = self.repeats[share] if self.repeats[share].any() else 1  # if all are left out
+        pool = share.repeat(repeats) if len(share) else self._labelled_in(block)
         pools = (self._labelled_in(block), reserved), (pool, places - reserved)
         return np.concatenate([self._cut(images, position, count) for images, count in pools if count])
 

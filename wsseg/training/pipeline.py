@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from wsseg.method import Step
 from wsseg.method.losses import Lesson, step_losses
-from wsseg.method.protocols import checked_loss
+from wsseg.method.protocols import checked_loss, left_out_in
 from wsseg.method.student import FirstLabels, student_lesson, switched_maps
 from wsseg.models import Network
 from wsseg.models.heads import winners
@@ -51,6 +51,8 @@ class TrainingPipeline:
             backbone.eval()
             with Progress("Fitting the seeds"):
                 parts.findings = preparer.fit_parts(now)
+        if is_first:  # A student that is resumed has the findings of its checkpoint.
+            preparer.leave_out(left_out_in(parts.findings))
         if is_first or now == schedule.backbone:
             backbone.train(now >= schedule.backbone)
         if has_new_teacher := now >= schedule.teach and (is_first or now in schedule.snapshots):

@@ -1,11 +1,12 @@
 """From a batch to a `Step`: what each phase needs to know of its images, and where that comes from."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from wsseg.config.method import MethodSettings
@@ -115,6 +116,15 @@ class BatchPreparer:
         if self._has_static_seeds:
             self.cache.define("seeds", self._seeds, self._mirrors)
         return findings
+
+    def leave_out(self, images: Sequence[int]) -> None:
+        """A user's own loader chooses its images itself."""
+        if self._loader is not None and len(images):
+            self._loader.order.leave_out(images)
+            rank_zero_warn(
+                f"Many tags seem wrong, so training leaves out {len(images):,} of {len(self._loader.tags):,} "
+                "images. wsseg-suggest lists the tags to check."
+            )
 
     def use_teacher(self, teacher: Network, side: int | None) -> None:
         """From now on `teacher` labels the images, seeing them at `side` or at the canvas's."""

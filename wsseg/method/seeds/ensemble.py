@@ -118,15 +118,17 @@ class EnsembleSeeds(Part):
             if num_labelled:
                 scores = self._with_labels(scores, data, rows[:num_labelled])
             self._weights = self.selection.weights(scores)
-        return {"images": len(rows), "doubtful_images": len(drawn) - len(rows), **self._findings(data, areas)}
+        counts = {"images": len(rows), "doubtful_images": len(drawn) - len(rows)}
+        return {**counts, "left_out": self._left_out, **self._findings(data, areas)}
 
     def _fit_cues(
         self, data: TrainingSet, drawn: Tensor, num_labelled: int, generator: torch.Generator
     ) -> tuple[Tensor, Tensor]:
         """Returns the rows (M,) of `drawn` that are not doubted, and their reduced tokens (M, h, w, J)."""
         deep, tokens = self._tables(data, drawn)
-        is_doubtful = self.doubt(tokens, data.tags[drawn].to(data.device), data.generator()).cpu()
-        is_kept = ~is_doubtful | torch.isin(drawn, data.labelled)
+        is_doubtful, are_noisy = self.doubt(tokens, data.tags[drawn].to(data.device), data.generator())
+        is_kept = ~is_doubtful.cpu() | torch.isin(drawn, data.labelled)
+        self._left_out = sorted(drawn[~is_kept].tolist()) if are_noisy else []
         rows, deep, tokens = drawn[is_kept], _keep(deep, is_kept), _keep(tokens, is_kept)
         tags, width = data.tags[rows].to(data.device), self._reducer.width
         labels = Labels.of(data.steps(rows[:num_labelled])) if num_labelled else None
